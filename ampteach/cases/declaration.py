@@ -1,0 +1,76 @@
+"""What a case declares, once, for `run`, `verify`, the widgets and the tests."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+
+from ampteach.cases.parameters import Parameter
+from ampteach.errors import unknown
+from ampteach.training.record import Run
+
+Settings = SimpleNamespace
+
+
+class Runs(Protocol):
+    """Gives a claim the runs of one seed on one device. Each is trained only once."""
+
+    seed: int
+    device: torch.device
+
+    def __call__(self, variant: str, **parameters: Any) -> Run: ...
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A statement that holds for a seed if `measure` gives a figure from `low` to `high`.
+
+    None and NaN never hold, so a claim about NaN counts something instead. A claim must hold on
+    nine seeds in ten; one marked `usually`, whose text says so, on more than half.
+    """
+
+    name: str
+    text: str
+    figure: str
+    measure: Callable[[Runs], float | None]
+    low: float = -float("inf")
+    high: float = float("inf")
+    usually: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A named change to the defaults, which are the broken set-up."""
+
+    label: str
+    changes: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One failure. `train` yields its run after every step, and fills in the metrics at the end."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    controls: tuple[str, ...]  # the parameters that the widget shows
+    panels: tuple[str, ...]  # the entries of `history` that the widget draws
+    variants: Mapping[str, Variant]
+    train: Callable[[Settings, int, torch.device], Iterator[Run]]
+    outcome: Callable[[Run], str]
+    claims: tuple[Claim, ...]
+
+    def parameter(self, name: str) -> Parameter:
+        for parameter in self.parameters:
+            if parameter.name == name:
+                return parameter
+        raise unknown(f"{self.name} parameter", name, (p.name for p in self.parameters))
+
+    def settings(self, variant: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's checked value: its default, then the variant's, then `changes`."""
+        if not isinstance(variant, str) or variant not in self.variants:
+            raise unknown(f"{self.name} variant", variant, self.variants)
+        values = {parameter.name: parameter.default for parameter in self.parameters}
+        values |= {**self.variants[variant].changes, **changes}
+        return {name: self.parameter(name).check(value) for name, value in values.items()}

@@ -1,0 +1,146 @@
+"""Fine-tuning explodes when BatchNorm is frozen, at a learning rate that is fine when it trains."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ampteach import fixes
+from ampteach.cases import parameters
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Variant
+from ampteach.cases.measures import explodes, learns, learns_nothing
+from ampteach.cases.parameters import Choice, Number
+from ampteach.precision.device import autocast
+from ampteach.training.data import Device, fashion_batches, load
+from ampteach.training.evaluate import evaluate
+from ampteach.training.models import batchnorms, seeded, small_resnet
+from ampteach.training.record import Run
+from ampteach.training.sharpness import sharpness, stability_bound
+
+MOMENTUM = 0.9
+
+
+def pretrained_model(seed: int = 0, device: Device = "cpu") -> nn.Sequential:
+    """The bundled backbone, pre-trained on five classes, with a new head for all ten."""
+    with seeded(seed):
+        model = small_resnet(classes=10)
+    model.load_state_dict(model.state_dict() | load("small_resnet"))
+    return model.to(device)
+
+
+def gains(model: nn.Module) -> list[Tensor]:
+    """For each BatchNorm layer, what it multiplies each channel by when frozen: gamma / sigma."""
+    states = [(layer.state_dict(), layer.eps) for layer in batchnorms(model)]
+    return [(s["weight"] / (s["running_var"] + eps).sqrt()).abs().cpu() for s, eps in states]
+
+
+def _prepare(frozen: int, rescale: bool, seed: int, device: torch.device) -> nn.Module:
+    model = pretrained_model(seed)
+    if rescale:
+        fixes.rescale_filters(model, fashion_batches(1, seed)[0][0])
+    for layer in batchnorms(model)[:frozen]:
+        fixes.freeze_batchnorm(layer)
+    return model.to(device)
+
+
+def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
+    model = _prepare(s.frozen, s.rescale, seed, device)
+    optimizer = torch.optim.SGD(
+        model.parameters(), s.lr, MOMENTUM, weight_decay=5e-4, nesterov=True
+    )
+    scaler = torch.amp.GradScaler(device.type, enabled=s.precision in ("fp16", "fp32+scaler"))
+    run = Run(model, optimizer)
+    for step, (images, labels) in enumerate(fashion_batches(s.steps, seed, device)):
+        optimizer.param_groups[0]["lr"] = s.lr * min(1, (step + 1) / max(s.warmup, 1))
+        optimizer.zero_grad()
+        with autocast(device, s.precision):
+            loss = F.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        if s.clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), s.clip)
+        scaler.step(optimizer)
+        scaler.update()
+        run.record(loss, scaler)
+        yield run
+    run.metrics = evaluate(model)
+
+
+def outcome(run: Run) -> str:
+    accuracy = f"held-out accuracy is {run.metrics['accuracy']:.0%}"
+    if run.exploded_at is not None:
+        nan = (
+            "" if run.first_nonfinite is None else f", and non-finite at step {run.first_nonfinite}"
+        )
+        return f"The loss was ten times its start at step {run.exploded_at}{nan}; {accuracy}."
+    if run.metrics["accuracy"] < 0.2:
+        return f"No explosion, but little was learned: {accuracy}, and chance is 10%."
+    return f"It learns: {accuracy}."
+
+
+def _sharpness_over_bound(runs: Runs, rescale: bool) -> float:
+    model = _prepare(10, rescale, runs.seed, runs.device)
+    batch = fashion_batches(1, runs.seed, runs.device)[0]
+    return sharpness(model, batch) / stability_bound(0.01, MOMENTUM)
+
+
+CASE = Case(
+    name="frozen_bn",
+    parameters=(
+        Number(
+            "lr",
+            "learning rate",
+            0.01,
+            1e-6,
+            1,
+            (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1),
+        ),
+        Number("frozen", "BatchNorm layers frozen, from the input", 10, 0, 10, tuple(range(11))),
+        Number("clip", "largest gradient norm", 0.0, 0, 1e6, (0, 0.1, 0.3, 1, 3, 10, 100), "off"),
+        Number("warmup", "steps over which the lr rises", 0, 0, 5000, (0, 10, 30, 60, 150), "off"),
+        Choice("rescale", "rescale the filters so that running_var is 1", (False, True)),
+        parameters.precision("fp32+scaler"),
+        parameters.steps(60),
+    ),
+    controls=("lr", "frozen", "clip", "warmup", "precision", "rescale"),
+    panels=("loss", "scale"),
+    variants={
+        "broken": Variant("frozen, fp16", {}),
+        "fixed": Variant("frozen, filters rescaled", {"rescale": True}),
+        "fp32": Variant("frozen, fp32", {"precision": "fp32"}),
+        "bf16": Variant("frozen, bf16", {"precision": "bf16"}),
+        "as_posted": Variant("frozen, scaler without autocast", {"precision": "fp32+scaler"}),
+        "bn_training": Variant("BN training, fp16", {"frozen": 0}),
+        "low_lr": Variant("frozen, lr 0.0001", {"lr": 1e-4}),
+        "warmup": Variant("frozen, 30 steps of warm-up", {"warmup": 30}),
+        "clipped": Variant("frozen, clipped to norm 1", {"clip": 1.0}),
+    },
+    train=train,
+    outcome=outcome,
+    claims=(
+        explodes("broken", "with BatchNorm frozen, the loss explodes"),
+        learns("fixed", "with rescaled filters it learns, frozen and at the same lr", 0.4),
+        learns("bn_training", "with BatchNorm training it learns at the same lr", 0.4),
+        explodes("fp32", "it explodes in fp32 too"),
+        explodes("bf16", "it explodes in bf16 too"),
+        explodes("as_posted", "it explodes with a GradScaler and no autocast, as posted"),
+        learns_nothing("warmup", "warm-up does not save it"),
+        learns("clipped", "clipping saves it", 0.25),
+        learns("low_lr", "at a hundredth of the lr it learns", 0.25),
+        Claim(
+            "frozen_is_too_sharp",
+            "frozen, the loss is far sharper than SGD can take at this lr",
+            "sharpness / stability bound",
+            lambda runs: _sharpness_over_bound(runs, rescale=False),
+            low=10,
+        ),
+        Claim(
+            "rescaled_is_stable",
+            "rescaled, it is within the bound",
+            "sharpness / stability bound",
+            lambda runs: _sharpness_over_bound(runs, rescale=True),
+            high=1,
+        ),
+    ),
+)

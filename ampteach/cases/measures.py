@@ -1,0 +1,31 @@
+"""Claims of the kinds that several cases make."""
+
+from typing import Any
+
+from ampteach.cases.declaration import Claim
+
+
+def explodes(variant: str, text: str) -> Claim:
+    figure = "step at which the loss is non-finite or 10x its first value"
+    return Claim(f"{variant}_explodes", text, figure, lambda runs: runs(variant).exploded_at)
+
+
+def learns(variant: str, text: str, accuracy: float, **more: Any) -> Claim:
+    return Claim(
+        f"{variant}_learns",
+        text,
+        "held-out accuracy",
+        lambda runs: runs(variant).metrics["accuracy"],
+        low=accuracy,
+        **more,
+    )
+
+
+def learns_nothing(variant: str, text: str) -> Claim:
+    return Claim(
+        f"{variant}_learns_nothing",
+        text,
+        "held-out accuracy",
+        lambda runs: runs(variant).metrics["accuracy"],
+        high=0.3,
+    )

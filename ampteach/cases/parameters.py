@@ -1,0 +1,92 @@
+"""The kinds of parameter that a case can declare, and their checks."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from ampteach.errors import UsageError, unknown
+
+
+def show(value: Any) -> str:
+    """A value as a reader would type it; large and small powers of two as such."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        fraction, exponent = math.frexp(value)
+        return f"2^{exponent - 1}" if fraction == 0.5 and abs(exponent) > 5 else f"{value:g}"
+    return str(value)
+
+
+def _got(value: object) -> str:
+    if isinstance(value, int) and abs(value) > 10**20:
+        return "a number of over 20 digits"
+    return " ".join(repr(value).split())[:60]
+
+
+@dataclass(frozen=True)
+class Number:
+    """A number from `low` to `high`; a whole one if `default` is. `stops` gives it a slider."""
+
+    name: str
+    meaning: str
+    default: float
+    low: float
+    high: float
+    stops: tuple[float, ...] = ()
+    zero: str = ""  # what 0 means, where it switches something off
+
+    def check(self, value: Any) -> float:
+        whole = isinstance(self.default, int)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise UsageError(f"{self.name} must be a number, got {_got(value)}")
+        number: Any = value
+        if number != number or abs(number) == math.inf:
+            raise UsageError(f"{self.name} must be finite, got {_got(value)}")
+        if not self.low <= number <= self.high:
+            span = f"from {show(self.low)} to {show(self.high)}"
+            raise UsageError(f"{self.name} must be {span}, got {_got(value)}")
+        if whole and number != int(number):
+            raise UsageError(f"{self.name} must be a whole number, got {_got(value)}")
+        return int(number) if whole else float(number)
+
+    def label(self, value: Any) -> str:
+        return self.zero if self.zero and value == 0 else show(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a few names, or True or False. The first is the default."""
+
+    name: str
+    meaning: str
+    stops: tuple[str, ...] | tuple[bool, bool]
+
+    @property
+    def default(self) -> str | bool:
+        return self.stops[0]
+
+    def check(self, value: Any) -> str | bool:
+        if isinstance(self.default, bool):
+            if not isinstance(value, bool):
+                raise UsageError(f"{self.name} must be True or False, got {_got(value)}")
+        elif not isinstance(value, str) or value not in self.stops:
+            raise unknown(self.name, value, map(str, self.stops))
+        return value
+
+    def label(self, value: Any) -> str:
+        return show(value)
+
+
+Parameter = Number | Choice
+
+SEED = Number("seed", "seeds the initial weights and the batches", 0, 0, 2**32 - 1)
+
+
+def steps(default: int) -> Number:
+    return Number("steps", "training steps", default, 1, 5000)
+
+
+def precision(*more: str) -> Choice:
+    meaning = "fp16 is autocast with a GradScaler; bf16 is autocast without one"
+    return Choice("precision", meaning, ("fp16", "bf16", "fp32", *more))

@@ -1,0 +1,106 @@
+"""The command line. Arguments are checked before torch is imported, so that errors come fast."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ampteach import __version__, cases
+from ampteach.errors import UsageError
+
+_MOST_SEEDS = 100
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ampteach", description="A course on mixed-precision failures.")
+    parser.add_argument("--version", action="version", version=f"ampteach {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    lab = commands.add_parser(
+        "lab",
+        help="copy the lessons into a folder and open JupyterLab there",
+        epilog="No file is ever overwritten. Options after FOLDER go to JupyterLab.",
+        allow_abbrev=False,
+    )
+    lab.add_argument("folder", nargs="?", metavar="FOLDER", help="default: ampteach-lessons")
+
+    verify = commands.add_parser(
+        "verify",
+        help="measure every claim that the lessons make",
+        epilog="Exits with 1 if a claim fails, and with 2 on bad arguments.",
+    )
+    verify.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases.NAMES))
+    verify.add_argument("--device", metavar="D", help="cpu or cuda (default: cuda if there is one)")
+    verify.add_argument("--seeds", type=int, default=1, metavar="N", help="how many (default: 1)")
+    verify.add_argument("--first-seed", type=int, default=0, metavar="S", help="(default: 0)")
+    verify.add_argument("--json", type=Path, metavar="FILE", help="write a record of the figures")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["lab"] and not {"-h", "--help"} & set(words):
+            return _lab(words[1:])
+        return _verify(_parser().parse_args(words))
+    except UsageError as error:
+        print(f"ampteach: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("ampteach: interrupted", file=sys.stderr)
+        return 130
+
+
+def _lab(words: list[str]) -> int:
+    from ampteach.lab import open_lab
+
+    # Not left to argparse, which would take the 9000 of `--port 9000` for the folder.
+    folder = words.pop(0) if words and not words[0].startswith("-") else "ampteach-lessons"
+    return open_lab(Path(folder).expanduser(), [word for word in words if word != "--"])
+
+
+def _verify(args: argparse.Namespace) -> int:
+    names = [cases.check_name(name) for name in dict.fromkeys(args.cases or cases.NAMES)]
+    if not 1 <= args.seeds <= _MOST_SEEDS:
+        raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS}, got {args.seeds}")
+    if not 0 <= args.first_seed <= 10**9:
+        raise UsageError(f"--first-seed must be from 0 to {10**9}, got {args.first_seed}")
+    if args.json is not None:
+        _check_writable(args.json)
+    from ampteach.precision.device import choose_device, describe
+
+    device = choose_device(args.device)
+    from ampteach.cases import evidence
+    from ampteach.cases.verify import verify
+
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    print(f"{describe(device)} Seeds: {', '.join(map(str, seeds))}.", flush=True)
+    results = []
+    for name in names:
+        for result in verify(cases.find(name), seeds, device):
+            print(result, flush=True)
+            results.append(result)
+    count = [result.status for result in results].count
+    print(f"{count('pass')} passed, {count('fail')} failed, {count('skip')} skipped")
+    if args.json is not None:
+        try:
+            evidence.write(args.json, evidence.record(results, seeds, device))
+        except OSError as error:
+            raise UsageError(f"cannot write {args.json}: {error.strerror}") from error
+    return 1 if count("fail") else 0
+
+
+def _check_writable(path: Path) -> None:
+    if os.path.isdir(path):
+        raise UsageError(f"cannot write {path}: it is a folder; name a file")
+    if not os.path.isdir(path.parent):
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: permission denied")

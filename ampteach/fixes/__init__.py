@@ -1,0 +1,23 @@
+"""Fixes to take home. Each file here needs only torch, so it can be copied into any project."""
+
+from ampteach.fixes.balance import LossGradients, balance_losses, measure_loss_gradients
+from ampteach.fixes.freeze import freeze_batchnorm, unfreeze_batchnorm
+from ampteach.fixes.guard import BatchNormGuard
+from ampteach.fixes.island import fp32_island
+from ampteach.fixes.recalibrate import recalibrate_batchnorm
+from ampteach.fixes.rescale import rescale_filters
+from ampteach.fixes.scale_floor import ScaleCollapseError, stop_if_scale_collapsed
+
+__all__ = [
+    "BatchNormGuard",
+    "LossGradients",
+    "ScaleCollapseError",
+    "balance_losses",
+    "fp32_island",
+    "freeze_batchnorm",
+    "measure_loss_gradients",
+    "recalibrate_batchnorm",
+    "rescale_filters",
+    "stop_if_scale_collapsed",
+    "unfreeze_batchnorm",
+]

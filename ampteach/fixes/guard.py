@@ -1,0 +1,94 @@
+"""Keep a bad batch out of BatchNorm's running statistics."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+_BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class BatchNormGuard:
+    """Undo any update of running statistics that is non-finite or a sudden jump.
+
+    GradScaler protects the weights from a bad batch; this does the same for the buffers. Build it
+    once, before the loop. It works through hooks until `remove()` or the end of a `with` block,
+    adds nothing to `state_dict`, and never waits for the GPU.
+
+    A jump is a channel whose running variance grows more than `max_jump` times in one batch, or
+    whose mean moves as far on the same scale; `math.inf` allows every finite update. After
+    `patience` jumps in a row the data is taken to have really changed, and the next is accepted.
+    """
+
+    def __init__(self, model: nn.Module, max_jump: float = 100.0, patience: int = 10) -> None:
+        if not max_jump > 1:
+            raise ValueError(f"max_jump must be above 1, got {max_jump}")
+        if not patience >= 1:
+            raise ValueError(f"patience must be at least 1, got {patience}")
+        layers = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, _BATCHNORM) and module.running_var is not None
+        }
+        if not layers:
+            raise ValueError(f"{type(model).__name__} has no BatchNorm statistics to guard")
+        for name, layer in layers.items():
+            if not all(buffer.isfinite().all() for buffer in layer.buffers()):
+                raise ValueError(
+                    f"the statistics of {name or 'this layer'} are already non-finite; "
+                    "repair them with recalibrate_batchnorm first"
+                )
+        self._guards = {name: _LayerGuard(max_jump, patience) for name in layers}
+        self._hooks = []
+        for name, layer in layers.items():
+            self._hooks.append(layer.register_forward_pre_hook(self._guards[name].remember))
+            self._hooks.append(layer.register_forward_hook(self._guards[name].check))
+
+    @property
+    def rejected(self) -> dict[str, int]:
+        """How many updates were undone, for each layer that had any. Log it: it means bad data."""
+        counts = {name: int(guard.rejected) for name, guard in self._guards.items()}
+        return {name: count for name, count in counts.items() if count}
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class _LayerGuard:
+    def __init__(self, max_jump: float, patience: int) -> None:
+        self.max_jump, self.patience = max_jump, patience
+        self.rejected = self.jumps_in_a_row = torch.tensor(0)
+        self.before: list[Tensor] = []
+
+    def remember(self, layer: Any, inputs: Any) -> None:
+        if layer.training:
+            self.before = [buffer.clone() for buffer in _statistics(layer)]
+
+    def check(self, layer: Any, inputs: Any, output: Any) -> None:
+        if not layer.training:
+            return
+        old_mean, old_var = (buffer.float() for buffer in self.before[:2])
+        mean, var = layer.running_mean.float(), layer.running_var.float()
+        finite = (mean + var).isfinite().all()
+        # A quiet channel that wakes up is no jump, so none is held to less than the median.
+        usual = old_var.maximum(old_var.quantile(0.5)) + layer.eps
+        jumped = (var + (mean - old_mean).square() > self.max_jump * usual).any()
+        jumped &= (old_var != 1).any()  # a new layer's variance of 1 is only a placeholder
+        streak = self.jumps_in_a_row.to(var.device)
+        accept = finite & (~jumped | (streak >= self.patience))
+        self.jumps_in_a_row = torch.where(accept, 0, streak + finite)
+        self.rejected = self.rejected.to(var.device) + ~accept
+        for buffer, old in zip(_statistics(layer), self.before, strict=True):
+            # Through .data: autograd has saved these buffers, though training never reads them.
+            buffer.data.copy_(torch.where(accept, buffer, old))
+
+
+def _statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return layer.running_mean, layer.running_var, layer.num_batches_tracked

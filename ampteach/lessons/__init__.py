@@ -1,0 +1,1 @@
+"""One namespace for each notebook: the few names that it uses, besides `ampteach` and `fixes`."""

@@ -1,0 +1,28 @@
+"""What lesson 02 uses."""
+
+from ampteach.cases.frozen_bn import gains, pretrained_model
+from ampteach.teaching.batchnorm import plot_gains, plot_sharpness
+from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.images import show_predictions
+from ampteach.teaching.lesson import controls, start
+from ampteach.teaching.tables import run_table
+from ampteach.training.data import fashion_batches
+from ampteach.training.evaluate import evaluate
+from ampteach.training.record import Run
+from ampteach.training.sharpness import sharpness
+
+__all__ = [
+    "Run",
+    "controls",
+    "evaluate",
+    "fashion_batches",
+    "gains",
+    "plot_gains",
+    "plot_runs",
+    "plot_sharpness",
+    "pretrained_model",
+    "run_table",
+    "sharpness",
+    "show_predictions",
+    "start",
+]

@@ -1,0 +1,26 @@
+"""What lesson 05 uses."""
+
+from ampteach.cases.multi_loss import contrastive_loss, new_model
+from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.images import show_predictions
+from ampteach.teaching.lesson import controls, start
+from ampteach.teaching.losses import plot_loss_gradients
+from ampteach.teaching.tables import run_table
+from ampteach.training.data import fashion_batches
+from ampteach.training.evaluate import evaluate
+from ampteach.training.record import Run, all_finite
+
+__all__ = [
+    "Run",
+    "all_finite",
+    "contrastive_loss",
+    "controls",
+    "evaluate",
+    "fashion_batches",
+    "new_model",
+    "plot_loss_gradients",
+    "plot_runs",
+    "run_table",
+    "show_predictions",
+    "start",
+]

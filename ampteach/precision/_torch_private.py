@@ -1,0 +1,55 @@
+"""Every private torch interface that this subpackage uses."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+Operator = torch._ops.OpOverload
+
+
+def operator(name: str) -> Operator:
+    """The operator with a full name such as `aten::sum.dim_IntList`."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def operators_with_kernel(key: str) -> set[str]:
+    """Full names of the operators that have a kernel of their own for a dispatch key."""
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+@functools.cache
+def argument_names(op: Operator) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def below_cpu_autocast() -> AbstractContextManager[Any]:
+    """Calls inside this context bypass the CPU's autocast rules, as calls made by a rule must."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
+
+
+_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+
+
+class Overrides:
+    """Kernels laid over torch's own, for the whole process, until `remove`."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, torch.library.Library] = {}
+
+    def add(self, name: str, key: str, kernel: Callable[..., Any], keyset: bool = False) -> None:
+        namespace, _, rest = name.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._libraries[namespace].impl(rest, kernel, key, with_keyset=keyset)
+
+    def remove(self) -> None:
+        while self._libraries:
+            self._libraries.popitem()[1]._destroy()

@@ -1,0 +1,115 @@
+"""CUDA's autocast rules, laid over the CPU's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampteach.precision import _torch_private as private
+from ampteach.precision.cuda_rules import CUDA_RULES, Rule
+
+# Where both devices have a rule, the CPU's stays (it owns autocast's weight cache), except here.
+_DIFFERENT_ON_CPU = ("aten::binary_cross_entropy", "aten::grid_sampler", "aten::prod")
+
+# On CUDA these reach `_cudnn_rnn`, which has the rule. The CPU never gets there.
+_RECURRENT = [
+    f"aten::{name}.{overload}"
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for overload in ("input", "data")
+]
+
+_BAN = (
+    "binary_cross_entropy and BCELoss are unsafe to autocast, and CUDA refuses them. "
+    "Pass the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss instead."
+)
+
+
+def install(overrides: private.Overrides) -> None:
+    on_cuda = private.operators_with_kernel("AutocastCUDA")
+    on_cpu = private.operators_with_kernel("AutocastCPU")
+    for name in on_cpu - on_cuda:
+        if name.startswith("aten::"):
+            kernel = _fft(name) if _is_fft(name) else torch.library.fallthrough_kernel
+            overrides.add(name, "AutocastCPU", kernel)
+    for name in on_cuda & CUDA_RULES.keys():
+        if name not in on_cpu or name.partition(".")[0] in _DIFFERENT_ON_CPU:
+            overrides.add(name, "AutocastCPU", _kernel(name, CUDA_RULES[name]))
+    for name in _RECURRENT:
+        overrides.add(name, "AutocastCPU", _kernel(name, Rule.LOWER))
+
+
+def _eligible(value: object) -> bool:
+    """Whether autocast may cast this argument. It leaves integers and fp64 alone."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.is_cpu
+        and value.is_floating_point()
+        and value.dtype != torch.float64
+    )
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_cast(item, dtype) for item in value)
+    return value.to(dtype) if _eligible(value) else value
+
+
+def _widest(args: tuple[Any, ...]) -> torch.dtype:
+    """torch's promotion: fp32 once any input is fp32. The other 16-bit format alone is an error."""
+    lower = torch.get_autocast_dtype("cpu")
+    for value in filter(_eligible, args):
+        if value.dtype == torch.float32:
+            return torch.float32
+        if value.dtype != lower:
+            raise RuntimeError(f"autocast to {lower} cannot promote a {value.dtype} input")
+    return lower
+
+
+def _kernel(name: str, rule: Rule) -> Callable[..., Any]:
+    op = private.operator(name)
+
+    def call_in(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*_cast(args, dtype), **{k: _cast(v, dtype) for k, v in kwargs.items()})
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with private.below_cpu_autocast():
+            match rule:
+                case Rule.LOWER:
+                    return call_in(torch.get_autocast_dtype("cpu"), args, kwargs)
+                case Rule.FP32:
+                    return call_in(torch.float32, args, kwargs)
+                case Rule.FP32_RESULT:
+                    given = dict(zip(private.argument_names(op), args, strict=False)) | kwargs
+                    if given.get("dtype") is not None:
+                        return op(*args, **kwargs)
+                    return call_in(torch.float32, args, kwargs)
+                case Rule.FP32_INSIDE:
+                    return _cast(call_in(torch.float32, args, kwargs), args[0].dtype)
+                case Rule.PROMOTE:
+                    return call_in(_widest(args), args, kwargs)
+                case Rule.BANNED:
+                    raise RuntimeError(_BAN)
+
+    return kernel
+
+
+def _is_fft(name: str) -> bool:
+    return name.startswith(("aten::fft_", "aten::stft"))
+
+
+def _fft(name: str) -> Callable[..., Any]:
+    """No rule, as on CUDA. The CPU refuses fp16 before any kernel runs, so it is widened here."""
+    op = private.operator(name)
+
+    def kernel(signal: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with private.below_cpu_autocast():
+            if signal.dtype not in (torch.float16, torch.complex32):
+                return op(signal, *args, **kwargs)
+            wide = signal.to(torch.complex64 if signal.is_complex() else torch.float32)
+            window = [a for a in args if isinstance(a, torch.Tensor)]
+            result = op(wide, *_cast(args, torch.float32), **kwargs)
+            if any(w.dtype == torch.float32 for w in window):  # ordinary type promotion
+                return result
+            return result.to(torch.complex32 if result.is_complex() else torch.float16)
+
+    return kernel

@@ -1,0 +1,72 @@
+"""Which device a run uses, and which precisions that device has."""
+
+import platform
+import re
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from ampteach.errors import UnsupportedError, UsageError, unknown
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_device(wanted: str | torch.device | None = None) -> torch.device:
+    """The device asked for; by default CUDA if there is one, else the CPU."""
+    if wanted is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    match = re.fullmatch(r"cpu(?::0)?|cuda(?::(0|[1-9][0-9]{0,3}))?", str(wanted))
+    if match is None:
+        raise unknown("device", wanted, ("cpu", "cuda"))
+    if match[0].startswith("cpu"):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UsageError(f'device "{wanted}" needs a GPU, and torch finds none; use "cpu"')
+    if int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(f'no device "{wanted}"; the last GPU is "cuda:{count - 1}"')
+    return torch.device(match[0])
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):  # only Linux has this file
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def describe(device: torch.device) -> str:
+    """One line that says where results come from."""
+    if device.type == "cuda":
+        where = f"a GPU ({device_name(device)}), with stock CUDA autocast"
+    else:
+        where = f"the CPU ({device_name(device)}), with CUDA's autocast rules emulated"
+    missing = "" if has_bf16(device) else " It has no bf16, so the bf16 controls are skipped."
+    return f"Running on {where}; torch {torch.__version__}.{missing}"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Stock autocast for "fp16" or "bf16"; switched off for any other precision."""
+    if precision == "bf16" and not has_bf16(device):
+        raise UnsupportedError(f"{device_name(device)} has no bf16; use fp16 or fp32")
+    if precision in ("fp16", "bf16"):
+        return torch.autocast(device.type, DTYPES[precision])
+    return torch.autocast(device.type, enabled=False)
+
+
+def turn_off_tf32() -> ExitStack:
+    """With TF32, CUDA gives an fp32 control only fp16's ten mantissa bits. Closing restores it."""
+    restore = ExitStack()
+    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+        restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        backend.fp32_precision = "ieee"
+    return restore

@@ -1,0 +1,52 @@
+"""`emulate_cuda`: switches CUDA's rules and the fast kernels on and off."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from ampteach.precision import _torch_private as private
+from ampteach.precision import casts, kernels
+
+_lock = threading.RLock()
+_depth = 0
+_undo = ExitStack()
+
+
+@contextmanager
+def emulate_cuda() -> Iterator[None]:
+    """Make `torch.autocast("cpu", ...)` behave as it does on CUDA. Put it around backward too.
+
+    Inside, CPU autocast follows CUDA's rules, and fp16 and bf16 convolutions, matrix products and
+    attention run at nearly fp32's speed. CUDA tensors are not affected. It nests, and the last
+    exit restores torch as it was. It holds for the whole process, other threads included, and it
+    is not bit-exact with a GPU.
+    """
+    global _depth, _undo
+    with _lock:
+        if _depth == 0:
+            _undo = _install()
+        _depth += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _depth -= 1
+            if _depth == 0:
+                _undo.close()
+
+
+def _install() -> ExitStack:
+    with ExitStack() as undo:
+        overrides = private.Overrides()
+        undo.callback(overrides.remove)
+        casts.install(overrides)
+        kernels.install(overrides)
+        # In eval mode nn.Transformer layers take a fused path that bypasses autocast. They avoid
+        # it under CUDA's autocast only. The switch is global, so a machine with a GPU keeps it.
+        if not torch.cuda.is_available():
+            mha = torch.backends.mha
+            undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+        return undo.pop_all()

@@ -1,0 +1,1 @@
+"""Internal: figures, tables and widgets. Only this subpackage imports matplotlib or Jupyter."""

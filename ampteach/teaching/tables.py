@@ -1,0 +1,63 @@
+"""Small tables that read well in a notebook and as plain text."""
+
+import html
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ampteach.training.record import Run, all_finite
+
+
+class Table:
+    """Rows of values under a header. Every cell is shown as text."""
+
+    def __init__(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        self.header = list(header)
+        self.rows = [[_text(value) for value in row] for row in rows]
+
+    def _repr_html_(self) -> str:
+        def line(cells: Sequence[str], tag: str) -> str:
+            opening = f'<{tag} style="text-align:left">'
+            return f"<tr>{''.join(f'{opening}{html.escape(c)}</{tag}>' for c in cells)}</tr>"
+
+        body = "".join(line(row, "td") for row in self.rows)
+        return f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+    def __repr__(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return (
+            "NaN"
+            if math.isnan(value)
+            else f"{value:,.0f}"
+            if 1e3 <= abs(value) < 1e6
+            else f"{value:.3g}"
+        )
+    return "never" if value is None else str(value)
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Run], Any]]] = {
+    "exploded": ("loss up 10× at step", lambda run: run.exploded_at),
+    "nonfinite": ("first NaN or inf at step", lambda run: run.first_nonfinite),
+    "skipped": ("steps skipped", lambda run: f"{run.skips} of {run.steps}"),
+    "buffers": ("statistics finite", lambda run: all_finite(run.model.buffers())),
+    "eval_loss": ("held-out loss", lambda run: run.metrics["eval_loss"]),
+    "accuracy": ("held-out accuracy", lambda run: f"{run.metrics['accuracy']:.0%}"),
+    "training_mode": (
+        "in training mode",
+        lambda run: f"{run.metrics['training_mode_accuracy']:.0%}",
+    ),
+}
+
+
+def run_table(runs: Iterable[Run], columns: Sequence[str]) -> Table:
+    """One row for each run."""
+    header = ["run", *(_COLUMNS[column][0] for column in columns)]
+    return Table(header, ([run.label, *(_COLUMNS[c][1](run) for c in columns)] for run in runs))

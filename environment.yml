@@ -1,0 +1,18 @@
+name: ampteach
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pytorch>=2.10
+  - torchvision>=0.25
+  - numpy>=1.26
+  - matplotlib-base>=3.8
+  - jupyterlab>=4.2
+  - ipywidgets>=8.1
+  # For the tests
+  - pytest>=8
+  - nbval>=0.11
+  - ruff
+  - mypy
+  - pip
