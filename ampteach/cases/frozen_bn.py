@@ -101,7 +101,7 @@ CASE = Case(
         Number("warmup", "steps over which the lr rises", 0, 0, 5000, (0, 10, 30, 60, 150), "off"),
         Choice("rescale", "rescale the filters so that running_var is 1", (False, True)),
         parameters.precision("fp32+scaler"),
-        parameters.steps(60),
+        parameters.steps(100),
     ),
     controls=("lr", "frozen", "clip", "warmup", "precision", "rescale"),
     panels=("loss", "scale"),

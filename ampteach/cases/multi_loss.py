@@ -159,7 +159,7 @@ CASE = Case(
             "off",
         ),
         parameters.precision(),
-        parameters.steps(80),
+        parameters.steps(100),
     ),
     controls=("weight", "lr", "balance", "form", "optimizers"),
     panels=("main", "contrastive", "scale"),

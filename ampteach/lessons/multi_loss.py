@@ -5,13 +5,14 @@ from ampteach.teaching.curves import plot_runs
 from ampteach.teaching.images import show_predictions
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.losses import plot_loss_gradients
-from ampteach.teaching.tables import run_table
+from ampteach.teaching.tables import Table, run_table
 from ampteach.training.data import fashion_batches
 from ampteach.training.evaluate import evaluate
 from ampteach.training.record import Run, all_finite
 
 __all__ = [
     "Run",
+    "Table",
     "all_finite",
     "contrastive_loss",
     "controls",

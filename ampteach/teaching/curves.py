@@ -32,7 +32,7 @@ def plot_runs(
     panels: Sequence[str] = ("loss", "scale"),
     ceiling: float = math.inf,
 ) -> Picture:
-    """Draw entries of each run's `history`, a panel each. Losses above `ceiling` are only marked."""
+    """Draw entries of each run's `history`, a panel each. Losses above `ceiling` get a mark."""
     runs = list(runs)
     lines = [(run, {"color": style.colour(run.variant), "label": run.label}) for run in runs]
     return _draw(lines, title, panels, dict.fromkeys(panels, ceiling))

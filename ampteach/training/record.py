@@ -17,11 +17,18 @@ class Run:
     `seed` and `settings`.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        variant: str = "broken",
+        label: str = "your loop",
+    ) -> None:
         self.model = model
         self.history: dict[str, list[Any]] = {"loss": [], "scale": [], "skipped": []}
         self.metrics: dict[str, float] = {}
-        self.variant, self.label = "broken", "your loop"
+        self.variant, self.label = variant, label
         self.seed: int | None = None
         self.settings: dict[str, Any] = {}
         self._stepped = False

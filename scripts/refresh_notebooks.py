@@ -1,0 +1,35 @@
+"""Execute notebooks in place, and remove what does not read well when saved.
+
+Usage: python scripts/refresh_notebooks.py [NOTEBOOK ...]    (default: every lesson)
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def refresh(path: Path) -> None:
+    book = nbformat.read(path, as_version=4)
+    NotebookClient(
+        book, timeout=300, record_timing=False, store_widget_state=False, coalesce_streams=True
+    ).execute()
+    # Without its kernel a widget shows as an error, and its state can break GitHub's preview.
+    book.metadata.pop("widgets", None)
+    book.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}
+    for cell in book.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
+    nbformat.write(book, path)
+
+
+if __name__ == "__main__":
+    lessons = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+    for notebook in [Path(name) for name in sys.argv[1:]] or lessons:
+        began = time.perf_counter()
+        refresh(notebook)
+        print(f"{notebook.name}: {time.perf_counter() - began:.0f} s")
