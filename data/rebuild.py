@@ -3,6 +3,7 @@
 import argparse
 import gzip
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def pretrain(steps: int = 600) -> nn.Sequential:
         picks = torch.randint(len(images), (steps, 32))
     filters = [p for p in model.parameters() if p.ndim == 4]
     others = [p for p in model.parameters() if p.ndim != 4]
-    groups = [{"params": filters, "weight_decay": 1.0}, {"params": others}]
+    groups: list[dict[str, Any]] = [{"params": filters, "weight_decay": 1.0}, {"params": others}]
     optimizer = torch.optim.SGD(groups, lr=0.002, momentum=0.9, nesterov=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for pick in picks:

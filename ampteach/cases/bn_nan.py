@@ -66,6 +66,10 @@ class _SideStatistics:
             buffer.copy_(average)  # momentum 1 alone would keep a NaN: 0 x NaN is NaN
 
 
+def _cast_to_weights(block: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(next(block.parameters()).dtype)
+
+
 def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
     batches = batches_with_outlier(s.steps, s.outlier_step, s.outlier, seed, device)
     dtype = torch.float16 if s.precision == "half" else torch.float32
@@ -74,7 +78,8 @@ def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
         layer.momentum = 1.0 if s.remedy == "side_statistics" else s.momentum
     if s.remedy in ("island", "island+guard"):
         fixes.fp32_island(model[0].float())
-        model[0].register_forward_hook(lambda module, inputs, output: output.to(dtype))
+        if s.precision == "half":  # no autocast to cast the island's output back
+            model[1].register_forward_pre_hook(_cast_to_weights)
     if s.remedy in ("guard", "island+guard", "nan_guard"):
         fixes.BatchNormGuard(model, max_jump=math.inf if s.remedy == "nan_guard" else 100)
     side = _SideStatistics(model, s.momentum) if s.remedy == "side_statistics" else None

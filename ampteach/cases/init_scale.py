@@ -26,7 +26,7 @@ _DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class PerceptualLoss(nn.Module):
-    """The distance between two images' features, summed over three depths of a frozen network."""
+    """The distance between two images, summed over the pixels and three depths of a frozen net."""
 
     def __init__(self, kind: str = "mse") -> None:
         super().__init__()

@@ -84,7 +84,10 @@ def _kernel(name: str, rule: Rule) -> Callable[..., Any]:
                         return op(*args, **kwargs)
                     return call_in(torch.float32, args, kwargs)
                 case Rule.FP32_INSIDE:
-                    return _cast(call_in(torch.float32, args, kwargs), args[0].dtype)
+                    result = call_in(torch.float32, args, kwargs)
+                    if isinstance(result, tuple):
+                        return tuple(part.to(args[0].dtype) for part in result)
+                    return result.to(args[0].dtype)
                 case Rule.PROMOTE:
                     return call_in(_widest(args), args, kwargs)
                 case Rule.BANNED:
@@ -103,6 +106,8 @@ def _fft(name: str) -> Callable[..., Any]:
 
     def kernel(signal: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with private.below_cpu_autocast():
+            if signal.dtype == torch.bfloat16:  # CUDA returns fp32 for it, where it takes it at all
+                return op(signal.float(), *_cast(args, torch.float32), **kwargs)
             if signal.dtype not in (torch.float16, torch.complex32):
                 return op(signal, *args, **kwargs)
             wide = signal.to(torch.complex64 if signal.is_complex() else torch.float32)

@@ -40,8 +40,9 @@ def plot_sharpness(
     figure = style.new_figure(title, 1.5 + 0.42 * len(sharpness))
     axes = figure.subplots()
     lengths = np.log10(list(sharpness.values()))
-    bars = axes.barh(list(sharpness), lengths, height=0.55, color=style.SKY)
-    axes.bar_label(bars, [f"{value:,.0f}" for value in sharpness.values()], label_type="center")
+    axes.barh(list(sharpness), lengths, height=0.55, color=style.SKY)
+    for row, value in enumerate(sharpness.values()):
+        axes.text(0.05, row, f"{value:,.0f}", va="center")
     for lr, bound in bounds.items():
         axes.axvline(math.log10(bound), color=style.BLACK, ls="--", lw=1)
         place = axes.get_xaxis_transform()

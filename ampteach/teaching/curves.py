@@ -92,7 +92,9 @@ def _panel(
     axes: Axes, key: str, lines: list[tuple[Run, dict[str, Any]]], ceiling: float
 ) -> set[str]:
     """Draw one entry of every run. Returns the kinds of mark that it needed."""
-    base, used, rows, seen = 2 if key == "scale" else 10, set(), 0, []
+    base, rows = 2 if key == "scale" else 10, 0
+    used: set[str] = set()
+    seen: list[float] = []
     signed = any((_series(run, key) < 0).any() for run, _ in lines)
     for run, look in lines:
         values = _series(run, key)
@@ -132,9 +134,11 @@ def _panel(
     axes.grid(axis="y", color="0.92")
     if signed:
         axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.yaxis.set_major_formatter(
-            lambda e, _: "−" * (e < 0) + style.power(10, abs(e)) if e else "0"
-        )
+        axes.yaxis.set_major_formatter(_signed_power)
     else:
         style.log_ticks(axes.yaxis, base)
     return used
+
+
+def _signed_power(height: float, position: object) -> str:
+    return f"{'−' if height < 0 else ''}{style.power(10, abs(height))}" if height else "0"

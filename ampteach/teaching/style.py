@@ -34,7 +34,7 @@ _VARIANTS = {
     PINK: "bf16",
     BLACK: "bn_training clean main_only",
     ORANGE: "low_lr low_scale island two_optimizers",
-    SKY: "clipped vgg_fp32 side_statistics balanced as_posted",
+    SKY: "clipped vgg_fp32 side_statistics balanced as_posted kept_apart half",
 }
 _COLOURS = {name: colour for colour, names in _VARIANTS.items() for name in names.split()}
 

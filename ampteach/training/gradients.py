@@ -19,7 +19,7 @@ def collect_gradients(
     wanted: dict[str, Tensor] = {}
 
     def note(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        found = {f"{name} {part}": p for part, p in layer.named_parameters()}
+        found: dict[str, Tensor] = {f"{name} {part}": p for part, p in layer.named_parameters()}
         found[f"{name} output"] = output
         wanted.update({key: tensor for key, tensor in found.items() if tensor.requires_grad})
 

@@ -84,7 +84,7 @@ def upscaler() -> nn.Sequential:
 
 
 class SmallVGG(nn.Module):
-    """Three frozen VGG-style stages with random weights. Returns the output of each."""
+    """Three frozen VGG-style stages with random weights. Returns the pixels and each output."""
 
     mean: Tensor
     std: Tensor
@@ -106,10 +106,9 @@ class SmallVGG(nn.Module):
         kaiming(self).requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x, features = (images - self.mean) / self.std, []
+        features = [(images - self.mean) / self.std]  # random features alone lose the colours
         for stage in self.children():
-            x = stage(x)
-            features.append(x)
+            features.append(stage(features[-1]))
         return features
 
 

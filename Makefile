@@ -1,0 +1,39 @@
+# Every target sets up .venv first. To use an environment of your own, such as conda's, activate it
+# and add VENV= to the command: make test VENV=
+PYTHON ?= python3
+VENV ?= .venv
+
+ifeq ($(VENV),)
+PY := python
+READY :=
+else
+PY := $(VENV)/bin/python
+READY := $(VENV)/.installed
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ampteach needs Python 3.11 or newer; name one with: make lab PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --editable '.[test]'
+	touch $@
+endif
+
+.DEFAULT_GOAL := lab
+.PHONY: lab test lint notebooks bench
+
+lab: $(READY)
+	$(PY) -m ampteach lab $(ARGS)
+
+test: lint
+	$(PY) -m pytest tests notebooks --nbval-lax --nbval-current-env --nbval-cell-timeout=300
+
+lint: $(READY)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+notebooks: $(READY)
+	$(PY) scripts/refresh_notebooks.py
+
+bench: $(READY)
+	$(PY) benchmarks/speed.py

@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(
+                    pytest.mark.skip(reason="needs a CUDA device, and torch finds none")
+                )
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

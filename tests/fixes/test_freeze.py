@@ -1,0 +1,43 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support.state import snapshot, unchanged
+from torch import nn
+
+from ampteach.fixes import freeze_batchnorm, unfreeze_batchnorm
+from ampteach.training.models import batchnorms
+
+
+def test_train_does_not_undo_it(net):
+    model, images = net
+    before = snapshot(model)
+    freeze_batchnorm(model).eval().train()
+    model(images).sum().backward()
+    assert model.training and unchanged(model, before)
+    assert all(not bn.training and bn.weight.grad is None for bn in batchnorms(model))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_frozen_and_independent(clone):
+    model = freeze_batchnorm(nn.Sequential(nn.BatchNorm1d(2)))
+    twin = clone(model)
+    unfreeze_batchnorm(model)
+    assert not twin.train()[0].training
+    assert model[0].training and model[0].weight.requires_grad
+
+
+def test_affine_can_go_on_training():
+    layer = freeze_batchnorm(nn.BatchNorm1d(2), affine=False)
+    layer(torch.randn(4, 2)).sum().backward()
+    assert layer.bias.grad is not None and layer.num_batches_tracked == 0
+
+
+def test_nothing_to_freeze():
+    with pytest.raises(ValueError, match="no BatchNorm"):
+        freeze_batchnorm(nn.Linear(1, 1))
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2, track_running_stats=False))
+    with pytest.raises(ValueError, match="track_running_stats"):
+        freeze_batchnorm(model)
+    assert model[0].training

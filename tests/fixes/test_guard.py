@@ -1,0 +1,80 @@
+import copy
+import math
+
+import pytest
+import torch
+from support.state import snapshot, unchanged
+from torch import nn
+
+from ampteach.fixes import BatchNormGuard
+from ampteach.training.record import all_finite
+
+
+def warm_layer():
+    layer = nn.BatchNorm1d(4)
+    layer(torch.randn(32, 4))
+    return layer
+
+
+def test_a_nan_batch_leaves_no_trace_and_backward_still_runs(net):
+    model, images = net
+    before, guard = snapshot(model), BatchNormGuard(model)
+    images[0, 0, 0, 0] = math.inf
+    model(images).sum().backward()
+    assert unchanged(model, before) and set(guard.rejected.values()) == {1}
+
+
+def test_a_finite_outlier_is_rejected(net):
+    model, images = net
+    guard = BatchNormGuard(model)
+    images[0] *= 1e4
+    model(images)
+    assert guard.rejected
+    assert max(b.max() for name, b in model.named_buffers() if "var" in name) < 100
+
+
+def test_healthy_training_is_bit_identical(net):
+    model, images = net
+    twin, guard = copy.deepcopy(model), BatchNormGuard(model)
+    for _ in range(3):
+        images = torch.randn_like(images)
+        model(images), twin(images)
+    assert unchanged(model, twin.state_dict()) and not guard.rejected
+
+
+def test_a_jump_of_the_mean_alone_is_rejected():
+    guard = BatchNormGuard(layer := warm_layer())
+    layer(torch.randn(32, 4) + 1e4)
+    assert guard.rejected == {"": 1}
+
+
+def test_a_new_layer_accepts_large_inputs():
+    guard = BatchNormGuard(layer := nn.BatchNorm1d(4))
+    for _ in range(3):
+        layer(1000 * torch.randn(32, 4))
+    assert not guard.rejected
+
+
+def test_a_lasting_change_is_accepted_but_nan_never_is():
+    guard = BatchNormGuard(layer := warm_layer(), patience=3)
+    for _ in range(6):
+        layer(1000 * torch.randn(32, 4))
+    assert guard.rejected == {"": 3} and layer.running_var.min() > 1e4
+    for _ in range(6):
+        layer(torch.full((32, 4), math.nan))
+    assert all_finite(layer.buffers())
+
+
+def test_removal():
+    with BatchNormGuard(layer := warm_layer()):
+        pass
+    layer(torch.full((32, 4), math.nan))
+    assert not all_finite(layer.buffers())
+    with pytest.raises(ValueError, match="recalibrate_batchnorm"):
+        BatchNormGuard(layer)
+
+
+@pytest.mark.parametrize("bad", [{"max_jump": 1}, {"max_jump": math.nan}, {"patience": 0}])
+def test_bad_arguments(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        BatchNormGuard(warm_layer(), **bad)

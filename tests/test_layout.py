@@ -1,0 +1,64 @@
+"""What keeps the package usable on a bare server, and the notebooks readable unexecuted."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["precision", "fixes", "training", "cases", "teaching", "lessons"]
+
+
+def imports(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def loaded_after(code):
+    command = [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"]
+    return set(subprocess.check_output(command, text=True).split())
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    later = tuple(f"ampteach.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    for path in (ROOT / "ampteach" / layer).glob("*.py"):
+        assert [n for n in imports(path.read_text("utf-8")) if n.startswith(later)] == [], path
+
+
+def test_each_fix_needs_only_torch():
+    for path in (ROOT / "ampteach/fixes").glob("[a-z]*.py"):
+        packages = {name.partition(".")[0] for name in imports(path.read_text("utf-8"))}
+        assert packages - sys.stdlib_module_names == {"torch"}, path
+
+
+def test_the_command_line_loads_no_torch():
+    assert "torch" not in loaded_after("import ampteach.cli")
+
+
+def test_training_loads_no_jupyter():
+    code = "import ampteach.cases.evidence; ampteach.run('frozen_bn', steps=1)"
+    assert not {"matplotlib", "IPython", "ipywidgets"} & loaded_after(code)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_saved_notebook(path):
+    text = path.read_text("utf-8")
+    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert "vnd.jupyter.widget" not in text
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert "".join(outputs[0]["text"]).startswith("Running on")
+    assert not any(output.get("name") == "stderr" for output in outputs)
+    pictures = [output for output in outputs if "image/png" in output.get("data", {})]
+    assert all(picture["metadata"]["image/png"]["alt"] for picture in pictures)
+    used = {name for cell in cells for name in imports("".join(cell["source"]))}
+    public = re.compile(r"ampteach(\.fixes|\.lessons\.\w+)?")
+    assert all(public.fullmatch(name) for name in used if name.startswith("ampteach"))
