@@ -24,6 +24,9 @@ def refresh(path: Path) -> None:
     for cell in book.cells:
         if cell.cell_type == "code":
             cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
+            for output in cell.outputs:
+                if "image/png" in output.get("data", {}):  # its HTML form is the same picture again
+                    output.data.pop("text/html", None)
     nbformat.write(book, path)
 
 

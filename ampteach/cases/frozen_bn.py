@@ -69,11 +69,12 @@ def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
 
 def outcome(run: Run) -> str:
     accuracy = f"held-out accuracy is {run.metrics['accuracy']:.0%}"
-    if run.exploded_at is not None:
-        nan = (
-            "" if run.first_nonfinite is None else f", and non-finite at step {run.first_nonfinite}"
+    if run.first_nonfinite is not None:
+        return (
+            f"The loss exploded: it was non-finite at step {run.first_nonfinite}, and {accuracy}."
         )
-        return f"The loss was ten times its start at step {run.exploded_at}{nan}; {accuracy}."
+    if run.exploded_at is not None:
+        return f"The loss was ten times its start at step {run.exploded_at}; {accuracy}."
     if run.metrics["accuracy"] < 0.2:
         return f"No explosion, but little was learned: {accuracy}, and chance is 10%."
     return f"It learns: {accuracy}."

@@ -146,7 +146,7 @@ CASE = Case(
         _FORM,
         Choice(
             "optimizers",
-            "a second one for conv2 and conv3, with shared gradients or apart",
+            "the second one is for conv2 and conv3",
             ("one", "two", "two_apart"),
         ),
         Number(

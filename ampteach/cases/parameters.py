@@ -88,5 +88,5 @@ def steps(default: int) -> Number:
 
 
 def precision(*more: str) -> Choice:
-    meaning = "fp16 is autocast with a GradScaler; bf16 is autocast without one"
+    meaning = "fp16 comes with a GradScaler; bf16 needs none"
     return Choice("precision", meaning, ("fp16", "bf16", "fp32", *more))

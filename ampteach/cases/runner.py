@@ -54,6 +54,10 @@ def conditions(device: torch.device) -> Iterator[None]:
     """What every run and measurement relies on, whatever the caller has switched on or off."""
     with ExitStack() as stack:
         stack.enter_context(turn_off_tf32() if device.type == "cuda" else emulate_cuda())
+        # The models are too small to gain from more threads, and with one the figures do not
+        # depend on the number of cores.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if torch.is_autocast_enabled(device.type):

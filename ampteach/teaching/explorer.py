@@ -50,8 +50,10 @@ class Explorer(widgets.VBox):
     def __init__(self, case: Case, seed: int, device: torch.device) -> None:
         self.case, self.seed, self.device = case, seed, device
         self.controls = {name: _control(case.parameter(name)) for name in case.controls}
-        self.reset_button = widgets.Button(description="Reset", tooltip="Back to the broken set-up")
-        self.progress = widgets.FloatProgress(max=1, layout={"visibility": "hidden"})
+        self.reset_button = widgets.Button(
+            description="Reset", tooltip="Back to the broken set-up", layout={"flex": "0 0 80px"}
+        )
+        self.progress = widgets.FloatProgress(max=1, layout={"display": "none"})
         self.status, self.picture = widgets.HTML(), widgets.HTML()
         self.run: Run | None = None
         self._runs: OrderedDict[tuple[Any, ...], Run] = OrderedDict()
@@ -64,8 +66,8 @@ class Explorer(widgets.VBox):
                 "max_width": "860px",
             },
         )
-        bar = widgets.HBox([self.reset_button, self.progress])
-        super().__init__([grid, bar, self.status, self.picture])
+        bar = widgets.HBox([self.reset_button, self.status, self.progress])
+        super().__init__([grid, bar, self.picture])
         for control in self.controls.values():
             control.observe(self._refresh, "value")
         self.reset_button.on_click(self._reset)
@@ -93,7 +95,7 @@ class Explorer(widgets.VBox):
             kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
             self._fail(f"This setting did not run. {kind}{error}")
         finally:
-            self.progress.layout.visibility = "hidden"
+            self.progress.layout.display = "none"
 
     def _show(self, settings: dict[str, Any]) -> None:
         key = tuple(settings.values())
@@ -103,7 +105,7 @@ class Explorer(widgets.VBox):
             self._runs.move_to_end(key)
         else:
             self.status.value = "Training…"
-            self.progress.value, self.progress.layout.visibility = 0, "visible"
+            self.progress.value, self.progress.layout.display = 0, None
             began = time.perf_counter()
             self._runs[key] = train(
                 self.case, "broken", settings, self.seed, self.device, self._advance
@@ -114,7 +116,7 @@ class Explorer(widgets.VBox):
         run = self._runs[key]
         before = None if run is self.run else self.run
         outcome = self.case.outcome(run)
-        self.picture.value = plot_change(run, before, outcome, self.case.panels).html()
+        self.picture.value = plot_change(run, before, outcome, self.case.panels)._repr_html_()
         self.picture.layout.visibility = "visible"
         self.status.value = html.escape(f"{source}{self._difference(run, before)}")
         self.run = run

@@ -62,7 +62,8 @@ class Picture:
     png: bytes
     alt: str
 
-    def html(self) -> str:
+    def _repr_html_(self) -> str:
+        # JupyterLab ignores a PNG's alt text, and prefers this form.
         source = f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
         style = f"width:{_WIDTH * 100:.0f}px;max-width:100%"
         return f'<img alt="{html.escape(self.alt)}" style="{style}" src="{source}">'

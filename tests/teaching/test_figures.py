@@ -28,7 +28,7 @@ def test_any_losses_give_a_figure(losses):
 
 def test_labels_stay_text():
     label = '<script>"$\\frac$'
-    assert "<script>" not in plot_runs([run_of([1.0], label)], label).html()
+    assert "<script>" not in plot_runs([run_of([1.0], label)], label)._repr_html_()
     assert "<script>" not in Table([label], [[label]])._repr_html_()
 
 
