@@ -10,9 +10,11 @@ dependencies:
   - matplotlib-base>=3.8
   - jupyterlab>=4.2
   - ipywidgets>=8.1
+  - cloudpickle>=3
   # For the tests
   - pytest>=8
   - nbval>=0.11
+  - psutil>=6
   - ruff
   - mypy
   - pip

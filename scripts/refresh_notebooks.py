@@ -3,6 +3,7 @@
 Usage: python scripts/refresh_notebooks.py [NOTEBOOK ...]    (default: every lesson)
 """
 
+import base64
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+ROOT = Path(__file__).parent.parent
+README_FIGURE = "Figure: With rescaled filters"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -27,11 +30,14 @@ def refresh(path: Path) -> None:
             for output in cell.outputs:
                 if "image/png" in output.get("data", {}):  # its HTML form is the same picture again
                     output.data.pop("text/html", None)
+                    if output.data["text/plain"].startswith(README_FIGURE):
+                        picture = base64.b64decode(output.data["image/png"])
+                        (ROOT / "docs/frozen_batchnorm.png").write_bytes(picture)
     nbformat.write(book, path)
 
 
 if __name__ == "__main__":
-    lessons = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+    lessons = sorted((ROOT / "notebooks").glob("*.ipynb"))
     for notebook in [Path(name) for name in sys.argv[1:]] or lessons:
         began = time.perf_counter()
         refresh(notebook)

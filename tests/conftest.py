@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from ampteach.training.ranks import stop_ranks
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -14,3 +16,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _stop_ranks():
+    yield
+    stop_ranks()

@@ -62,3 +62,23 @@ def test_a_saved_notebook(path):
     used = {name for cell in cells for name in imports("".join(cell["source"]))}
     public = re.compile(r"ampteach(\.fixes|\.lessons\.\w+)?")
     assert all(public.fullmatch(name) for name in used if name.startswith("ampteach"))
+
+
+def markdown(path):
+    text = path.read_text("utf-8")
+    if path.suffix == ".md":
+        return text
+    cells = json.loads(text)["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+def test_links_reach_their_sections():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    for page in pages:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", markdown(page)):
+            assert (page.parent / file).exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.+)", markdown(page.parent / file))
+                if file.endswith(".md"):
+                    headings = map(str.lower, headings)
+                assert anchor in [h.replace(" ", "-") for h in headings], f"{page.name}: #{anchor}"

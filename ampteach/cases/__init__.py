@@ -8,7 +8,7 @@ from ampteach.errors import unknown
 if TYPE_CHECKING:
     from ampteach.cases.declaration import Case
 
-NAMES = ("frozen_bn", "init_scale", "bn_nan", "multi_loss")
+NAMES = ("underflow", "frozen_bn", "init_scale", "bn_nan", "multi_loss", "syncbn_ddp", "lbfgs")
 
 
 def check_name(name: str) -> str:

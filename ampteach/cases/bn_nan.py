@@ -1,7 +1,6 @@
 """One bad image poisons BatchNorm's running statistics: training recovers, evaluation is NaN."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Settings, Variant
+from ampteach.cases.declaration import Case, Claim, Settings, Steps, Variant
 from ampteach.cases.measures import learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number
 from ampteach.errors import UsageError
@@ -70,7 +69,7 @@ def _cast_to_weights(block: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].to(next(block.parameters()).dtype)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
+def train(s: Settings, seed: int, device: torch.device) -> Steps:
     batches = batches_with_outlier(s.steps, s.outlier_step, s.outlier, seed, device)
     dtype = torch.float16 if s.precision == "half" else torch.float32
     model = new_model(seed, device).to(dtype)

@@ -1,6 +1,6 @@
 """What a case declares, once, for `run`, `verify`, the widgets and the tests."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from ampteach.errors import unknown
 from ampteach.training.record import Run
 
 Settings = SimpleNamespace
+Steps = Generator[Run, None, None]
 
 
 class Runs(Protocol):
@@ -57,7 +58,7 @@ class Case:
     controls: tuple[str, ...]  # the parameters that the widget shows
     panels: tuple[str, ...]  # the entries of `history` that the widget draws
     variants: Mapping[str, Variant]
-    train: Callable[[Settings, int, torch.device], Iterator[Run]]
+    train: Callable[[Settings, int, torch.device], Steps]
     outcome: Callable[[Run], str]
     claims: tuple[Claim, ...]
 

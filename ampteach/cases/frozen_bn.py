@@ -1,14 +1,12 @@
 """Fine-tuning explodes when BatchNorm is frozen, at a learning rate that is fine when it trains."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
 from ampteach.cases.measures import explodes, learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number
 from ampteach.precision.device import autocast
@@ -44,7 +42,7 @@ def _prepare(frozen: int, rescale: bool, seed: int, device: torch.device) -> nn.
     return model.to(device)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
+def train(s: Settings, seed: int, device: torch.device) -> Steps:
     model = _prepare(s.frozen, s.rescale, seed, device)
     optimizer = torch.optim.SGD(
         model.parameters(), s.lr, MOMENTUM, weight_decay=5e-4, nesterov=True

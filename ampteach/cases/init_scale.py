@@ -1,7 +1,6 @@
 """A GradScaler built inside the step never backs off, so no update is ever applied."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
+from ampteach.cases.measures import loss_left, skipped
 from ampteach.cases.parameters import Choice, Number, show
-from ampteach.cases.runner import conditions
+from ampteach.precision.conditions import conditions
 from ampteach.precision.device import autocast
 from ampteach.training.data import Device, photo_batches, photo_held_out
 from ampteach.training.gradients import collect_gradients
@@ -86,7 +86,7 @@ def first_overflow(
     raise RuntimeError("no gradient overflows at any scale up to 2^39")
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
+def train(s: Settings, seed: int, device: torch.device) -> Steps:
     generator, perceptual = new_generator(seed, device), PerceptualLoss(s.loss).to(device)
     if s.vgg_fp32:
         fixes.fp32_island(perceptual)
@@ -120,19 +120,6 @@ def outcome(run: Run) -> str:
         f"{show(run.history['scale'][-1])}, and the held-out loss went from {before:.3g} to "
         f"{after:.3g}."
     )
-
-
-def _loss_left(variant: str, text: str, **bounds: Any) -> Claim:
-    def measure(runs: Runs) -> float:
-        metrics = runs(variant).metrics
-        return metrics["eval_loss"] / metrics["untrained_eval_loss"]
-
-    return Claim(f"{variant}_loss_left", text, "held-out loss, after / before", measure, **bounds)
-
-
-def _skipped(variant: str, text: str, **bounds: Any) -> Claim:
-    figure = "steps skipped, of 60"
-    return Claim(f"{variant}_skips", text, figure, lambda runs: runs(variant).skips, **bounds)
 
 
 def _vgg_overflows(runs: Runs) -> int:
@@ -175,14 +162,14 @@ CASE = Case(
     train=train,
     outcome=outcome,
     claims=(
-        _skipped("broken", "with a new scaler on every step, every step is skipped", low=60),
-        _loss_left("fixed", "with one scaler it learns", high=0.3),
-        _skipped("fixed", "one scaler finds its level in a few steps", low=1, high=12),
-        _skipped("vgg_fp32", "an fp32 VGG does not help", low=60),
-        _loss_left("low_scale", "init_scale 2^11 hides the bug", high=0.3),
-        _loss_left("fp32", "it learns in fp32", high=0.3),
-        _loss_left("bf16", "it learns in bf16", high=0.3),
-        _loss_left("tiny_scale", "far too low a scale learns next to nothing", low=0.7),
+        skipped("broken", "with a new scaler on every step, every step is skipped", low=60),
+        loss_left("fixed", "with one scaler it learns", high=0.3),
+        skipped("fixed", "one scaler finds its level in a few steps", low=1, high=12),
+        skipped("vgg_fp32", "an fp32 VGG does not help", low=60),
+        loss_left("low_scale", "init_scale 2^11 hides the bug", high=0.3),
+        loss_left("fp32", "it learns in fp32", high=0.3),
+        loss_left("bf16", "it learns in bf16", high=0.3),
+        loss_left("tiny_scale", "far too low a scale learns next to nothing", low=0.7),
         Claim(
             "low_scale_is_luck",
             "2^11 fails again when the loss is a Frobenius norm",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampteach.cases.declaration import Claim
+from ampteach.cases.declaration import Claim, Runs
 
 
 def explodes(variant: str, text: str) -> Claim:
@@ -28,4 +28,18 @@ def learns_nothing(variant: str, text: str) -> Claim:
         "held-out accuracy",
         lambda runs: runs(variant).metrics["accuracy"],
         high=0.3,
+    )
+
+
+def loss_left(variant: str, text: str, **bounds: Any) -> Claim:
+    def measure(runs: Runs) -> float:
+        metrics = runs(variant).metrics
+        return metrics["eval_loss"] / metrics["untrained_eval_loss"]
+
+    return Claim(f"{variant}_loss_left", text, "held-out loss, after / before", measure, **bounds)
+
+
+def skipped(variant: str, text: str, **bounds: Any) -> Claim:
+    return Claim(
+        f"{variant}_skips", text, "steps skipped", lambda runs: runs(variant).skips, **bounds
     )

@@ -1,14 +1,12 @@
 """A second loss runs away and takes the loss scale down with it; tamed, it starves the first."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
 from ampteach.cases.measures import explodes, learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number, show
 from ampteach.precision.device import autocast
@@ -50,7 +48,7 @@ def _mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Iterator[Run]:
+def train(s: Settings, seed: int, device: torch.device) -> Steps:
     model = new_model(seed, device)
     shared = [*model.conv2.parameters(), *model.conv3.parameters()]
     optimizer = torch.optim.SGD(model.parameters(), s.lr, momentum=0.9, weight_decay=1e-4)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from ampteach.cases.declaration import Case, Claim
-from ampteach.cases.runner import conditions, train
+from ampteach.cases.runner import train
 from ampteach.errors import UnsupportedError
+from ampteach.precision.conditions import conditions
 from ampteach.training.record import Run
 
 

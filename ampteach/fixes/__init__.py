@@ -4,6 +4,7 @@ from ampteach.fixes.balance import LossGradients, balance_losses, measure_loss_g
 from ampteach.fixes.freeze import freeze_batchnorm, unfreeze_batchnorm
 from ampteach.fixes.guard import BatchNormGuard
 from ampteach.fixes.island import fp32_island
+from ampteach.fixes.masked_loss import global_masked_mean
 from ampteach.fixes.recalibrate import recalibrate_batchnorm
 from ampteach.fixes.rescale import rescale_filters
 from ampteach.fixes.scale_floor import ScaleCollapseError, stop_if_scale_collapsed
@@ -15,6 +16,7 @@ __all__ = [
     "balance_losses",
     "fp32_island",
     "freeze_batchnorm",
+    "global_masked_mean",
     "measure_loss_gradients",
     "recalibrate_batchnorm",
     "rescale_filters",

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +34,22 @@ def below_cpu_autocast() -> AbstractContextManager[Any]:
 
 
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def fake_cuda_autocast() -> Iterator[None]:
+    """CUDA's fp16 autocast without a GPU: tensors made inside have a dtype, but no data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", torch.float16)
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        torch.set_autocast_enabled("cuda", before[0])
+        torch.set_autocast_dtype("cuda", before[1])
 
 
 class Overrides:

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ampteach.errors import UsageError, unknown
 from ampteach.teaching import style
+from ampteach.teaching.magnitudes import draw_histogram, label_fp16
 from ampteach.teaching.style import Picture
 from ampteach.training.record import Run
 
@@ -19,9 +20,12 @@ _NAMES = {
     "scale": "loss scale",
     "main": "main loss (cross-entropy)",
     "contrastive": "contrastive loss",
+    "first_gradients": "the first gradients",
     "running_var": "largest running variance",
 }
 _MARKS = {"x": "NaN or inf", "^": "above the axis", "|": "step skipped", "o": "exactly 0"}
+_HISTOGRAM = "first_gradients"
+_REFERENCES = ("fp32", "one_rank", "one_optimizer")  # drawn wide: other runs often lie on them
 _ROW = 0.05  # of a panel's height, for each row of marks above it
 
 
@@ -33,8 +37,10 @@ def plot_runs(
     ceiling: float = math.inf,
 ) -> Picture:
     """Draw entries of each run's `history`, a panel each. Losses above `ceiling` get a mark."""
-    runs = list(runs)
-    lines = [(run, {"color": style.colour(run.variant), "label": run.label}) for run in runs]
+    lines: list[tuple[Run, dict[str, Any]]] = []
+    for run in runs:
+        wide = {"lw": 4, "alpha": 0.35} if run.variant in _REFERENCES else {}
+        lines.append((run, {"color": style.colour(run.variant), "label": run.label, **wide}))
     return _draw(lines, title, panels, dict.fromkeys(panels, ceiling))
 
 
@@ -46,7 +52,7 @@ def plot_change(run: Run, before: Run | None, title: str, panels: Sequence[str])
         lines.append((before, {"color": style.GREY, "alpha": 0.45, "label": "previous run"}))
     lines.append((run, {"color": style.BLUE, "label": "this run"}))
     ceilings = {}
-    for key in panels:
+    for key in set(panels) - {_HISTOGRAM}:
         values = _series(run, key)
         ceilings[key] = 30 * values[np.isfinite(values)].max(initial=1)
     return _draw(lines, title, panels, ceilings)
@@ -70,7 +76,10 @@ def _draw(
     figure = style.new_figure(title, 3.6)
     used: set[str] = set()
     for axes, key in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        used |= _panel(axes, key, lines, math.inf if key == "scale" else ceilings[key])
+        if key == _HISTOGRAM:
+            _histogram(axes, lines[-1][0])
+        else:
+            used |= _panel(axes, key, lines, math.inf if key == "scale" else ceilings[key])
     handles = [Line2D([], [], **look) for _, look in lines] + [
         Line2D([], [], marker=mark, ls="", ms=5, color=style.BLACK, label=meaning)
         for mark, meaning in _MARKS.items()
@@ -78,7 +87,7 @@ def _draw(
     ]
     columns = len(handles) if len(handles) <= 4 else 3 if len(handles) <= 6 else 4
     figure.legend(handles=handles, loc="outside lower center", ncols=columns)
-    drawn = " and ".join(_NAMES.get(key, key) for key in panels)
+    drawn = ", ".join(_NAMES.get(key, key) for key in panels)
     return style.finish(figure, f"Curves of {drawn} by step. " + " ".join(map(_alt, lines)))
 
 
@@ -86,6 +95,13 @@ def _alt(line: tuple[Run, dict[str, Any]]) -> str:
     run, look = line
     first, last = run.history["loss"][0], run.history["loss"][-1]
     return f"{look['label']}: loss {first:.3g} to {last:.3g}, {run.skips} steps skipped."
+
+
+def _histogram(axes: Axes, run: Run) -> None:
+    assert run.first_gradients is not None
+    fate = draw_histogram(axes, run.first_gradients, run.history["scale"][0], style.BLUE)
+    axes.set_title(f"On step 0, {fate}", fontsize=8.5)
+    label_fp16(axes, short=True)
 
 
 def _panel(
@@ -108,9 +124,9 @@ def _panel(
         if key == "scale":
             marks["|"] = np.array(run.history["skipped"]) & ~marks["o"]
         seen.extend(heights[np.isfinite(heights) & (values <= ceiling)])
-        axes.plot(
-            np.where(np.isfinite(heights), heights, np.nan), marker="." * (run.steps < 3), **look
-        )
+        drawn = np.pad(np.isfinite(heights), 1)
+        alone = np.flatnonzero(drawn[1:-1] & ~drawn[:-2] & ~drawn[2:])  # a line would not show them
+        axes.plot(np.where(drawn[1:-1], heights, np.nan), ".-", markevery=list(alone), **look)
         marks = {mark: where for mark, where in marks.items() if where.any()}
         for mark, where in marks.items():
             steps = np.flatnonzero(where)

@@ -12,16 +12,24 @@ from ampteach import cases
 from ampteach.cases.declaration import Case
 from ampteach.cases.parameters import SEED, Number, Parameter
 from ampteach.cases.runner import train
-from ampteach.errors import UsageError
+from ampteach.errors import UsageError, unknown
 from ampteach.precision.device import choose_device
 from ampteach.teaching.curves import plot_change
+from ampteach.teaching.numbers import NumberExplorer
 from ampteach.training.record import Run
 
 _REMEMBERED = 64
 
 
 def explore(case: str, seed: int = 0, device: str | torch.device | None = None) -> widgets.Widget:
-    """A widget for a case. It starts broken; each change of a control trains it again."""
+    """A widget for a case. It starts broken; each change of a control trains it again.
+
+    `explore("numbers")` shows a typed number in five formats instead.
+    """
+    if case == "numbers":
+        return NumberExplorer()
+    if case not in cases.NAMES:
+        raise unknown("case", case, (*cases.NAMES, "numbers"))
     return Explorer(cases.find(case), int(SEED.check(seed)), choose_device(device))
 
 

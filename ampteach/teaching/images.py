@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
 from torch import Tensor, nn
 
 from ampteach.teaching import style
 from ampteach.teaching.style import Picture
 from ampteach.training.data import CLASSES, fashion_held_out, photo_held_out
 from ampteach.training.evaluate import held_out_logits
+from ampteach.training.scenes import IGNORE, SCENE_CLASSES
 
 
 def _show(axes: Axes, image: Tensor) -> None:
@@ -90,3 +93,27 @@ def show_upscaled(generators: Mapping[str, nn.Module], title: str) -> Picture:
             _show(axes, image)
         _row_label(row[0], name)
     return style.finish(figure, f"Crops of a photograph of a cat, in rows: {'; '.join(rows)}.")
+
+
+@style.styled
+def show_scenes(
+    images: Tensor, labels: Tensor, title: str, logits: Mapping[str, Tensor] | None = None
+) -> Picture:
+    """Up to ten crops, their labels, and the class that each set of logits gives to each pixel."""
+    colours = dict(enumerate(("white", style.PINK, style.GREEN))) | {IGNORE: style.BLACK}
+    palette = torch.zeros(256, 3)
+    for label, colour in colours.items():
+        palette[label] = torch.tensor(to_rgb(colour))
+    maps = {"labels": labels} | {name: x.argmax(1) for name, x in (logits or {}).items()}
+    rows = {"crop": images} | {name: palette[x.cpu()].movedim(-1, 1) for name, x in maps.items()}
+    figure = style.new_figure(title, 0.75 + 0.75 * len(rows))
+    grid = figure.subplots(len(rows), min(len(images), 10), squeeze=False)
+    for row, (name, pictures) in zip(grid, rows.items(), strict=True):
+        for axes, picture in zip(row, pictures, strict=False):
+            _show(axes, picture)
+            axes.spines[:].set(visible=True, color="0.7")
+        _row_label(row[0], name)
+    names = zip(colours.values(), (*SCENE_CLASSES, "255: ignored"), strict=True)
+    keys = [Patch(facecolor=colour, edgecolor="0.7", label=name) for colour, name in names]
+    figure.legend(handles=keys, loc="outside lower center", ncols=4)
+    return style.finish(figure, f"Coloured clothes on photographs, in rows: {'; '.join(rows)}.")

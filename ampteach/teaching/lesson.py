@@ -1,10 +1,18 @@
-"""What every notebook does: pick the device, and run the controls."""
+"""What every notebook does: pick and check the device, and run the controls."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
 
 import torch
 
 from ampteach.cases.runner import run
 from ampteach.errors import UnsupportedError
-from ampteach.precision.device import choose_device, describe, turn_off_tf32
+from ampteach.precision.conditions import conditions
+from ampteach.precision.device import autocast, choose_device, describe, turn_off_tf32
+from ampteach.teaching.tables import Table
+from ampteach.training.data import load
+from ampteach.training.ranks import placement
 from ampteach.training.record import Run
 
 
@@ -26,3 +34,45 @@ def controls(case: str, *variants: str, device: torch.device, seed: int = 0) -> 
         except UnsupportedError as error:
             print(f"Skipping the {variant} control: {error}.")
     return runs
+
+
+def check_set_up(device: torch.device) -> Table:
+    """Try everything that the lessons rely on. What fails is reported in its row, not raised."""
+
+    def data() -> str:
+        for name in ("fashion_mnist", "photos", "small_resnet"):
+            load(name)
+        return "Fashion-MNIST, four photographs and a checkpoint"
+
+    def overflow() -> str:
+        with conditions(device), autocast(device, "fp16"):
+            x = torch.full((1, 1), 300.0, device=device)
+            if (x @ x).isinf() and x.half().pow(2).isfinite():
+                return "follows CUDA's rules"
+        raise RuntimeError("autocast does not follow CUDA's rules")
+
+    def ranks() -> str:
+        if not torch.distributed.is_available():
+            raise RuntimeError("this torch has no torch.distributed, which lesson 06 needs")
+        return describe_ranks(device)
+
+    packages = ("torch", "torchvision", "matplotlib", "ipywidgets", "cloudpickle")
+    checks: dict[str, Callable[[], str]] = {
+        name: partial(metadata.version, name) for name in packages
+    }
+    checks |= {"bundled data": data, "fp16 autocast": overflow, "lesson 06": ranks}
+    rows = []
+    for name, check in checks.items():
+        try:
+            rows.append((name, "ok", check()))
+        except Exception as error:
+            rows.append((name, "PROBLEM", str(error)))
+    return Table(["check", "result", "found"], rows)
+
+
+def describe_ranks(device: torch.device) -> str:
+    """Where two ranks would run, and with which synchronised BatchNorm."""
+    backend, places = placement(device)
+    layer = "nn.SyncBatchNorm" if backend == "nccl" else "the course's own synchronised BatchNorm"
+    where = " and ".join(dict.fromkeys(places)).replace("cpu", "the CPU")
+    return f"two processes on {where}, with {backend} and {layer}"

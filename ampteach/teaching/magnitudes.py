@@ -50,13 +50,16 @@ def draw_histogram(axes: Axes, values: Tensor, scale: float, colour: str) -> str
     style.log_ticks(axes.yaxis)
     style.shade_fp16(axes)
     lost, overflowed = (rounded == 0).float().mean().item(), int(rounded.isinf().sum())
-    return f"{lost:.1%} of the entries become 0, and {overflowed:,} become inf"
+    share = "over 99.9%" if 0.999 < lost < 1 else f"{lost:.1%}"
+    return f"{share} of entries become 0, and {overflowed:,} become inf"
 
 
-def label_fp16(axes: Axes) -> None:
+def label_fp16(axes: Axes, short: bool = False) -> None:
     """Name the bands that `draw_histogram` shades."""
     axes.set_xlabel("magnitude of a scaled gradient entry")
     names = {-36: "rounds to 0", -19: "loses digits", 1: "fp16's full precision", 20: "inf"}
+    if short:
+        names |= {-19: "", 1: "fits fp16"}
     for x, name in names.items():
         axes.annotate(
             name,

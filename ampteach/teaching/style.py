@@ -32,9 +32,9 @@ _VARIANTS = {
     GREEN: "fixed",
     BLUE: "fp32",
     PINK: "bf16",
-    BLACK: "bn_training clean main_only",
-    ORANGE: "low_lr low_scale island two_optimizers",
-    SKY: "clipped vgg_fp32 side_statistics balanced as_posted kept_apart half",
+    BLACK: "bn_training clean main_only one_rank",
+    ORANGE: "low_lr low_scale island two_optimizers unsynced",
+    SKY: "clipped vgg_fp32 side_statistics balanced as_posted kept_apart half by_hand",
 }
 _COLOURS = {name: colour for colour, names in _VARIANTS.items() for name in names.split()}
 

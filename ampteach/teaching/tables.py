@@ -46,6 +46,7 @@ def _text(value: Any) -> str:
 _COLUMNS: dict[str, tuple[str, Callable[[Run], Any]]] = {
     "exploded": ("loss up 10× at step", lambda run: run.exploded_at),
     "nonfinite": ("first NaN or inf at step", lambda run: run.first_nonfinite),
+    "nan_losses": ("NaN losses", lambda run: sum(map(math.isnan, run.history["loss"]))),
     "skipped": ("steps skipped", lambda run: f"{run.skips} of {run.steps}"),
     "buffers": ("statistics finite", lambda run: all_finite(run.model.buffers())),
     "eval_loss": ("held-out loss", lambda run: run.metrics["eval_loss"]),

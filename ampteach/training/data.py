@@ -3,6 +3,7 @@
 import functools
 import zipfile
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ CLASSES = (
     *("T-shirt", "trouser", "pullover", "dress", "coat"),
     *("sandal", "shirt", "sneaker", "bag", "boot"),
 )
-_TRAINING_PHOTOS, _HELD_OUT_PHOTO = ("astronaut", "coffee", "rocket"), "chelsea"
+TRAINING_PHOTOS, _HELD_OUT_PHOTO = ("astronaut", "coffee", "rocket"), "chelsea"
 
 
 def load(name: str) -> dict[str, Tensor]:
@@ -60,7 +61,9 @@ def _photos() -> dict[str, Tensor]:
     return {name: pixels.permute(2, 0, 1).float() / 255 for name, pixels in load("photos").items()}
 
 
-def _crops(names: tuple[str, ...], count: int, size: int, generator: torch.Generator) -> Tensor:
+def photo_crops(
+    names: tuple[str, ...], count: int, size: int, generator: torch.Generator
+) -> Tensor:
     crops = []
     for which, down, across in torch.rand(count, 3, generator=generator).tolist():
         photo = _photos()[names[int(which * len(names))]]
@@ -76,10 +79,23 @@ def _low_and_high(high: Tensor, device: Device) -> Batch:
 def photo_batches(steps: int, seed: int = 0, device: Device = "cpu") -> list[Batch]:
     """For each step, four photograph crops at 12 x 12 and their 24 x 24 originals."""
     generator = torch.Generator().manual_seed(seed)
-    return [_low_and_high(_crops(_TRAINING_PHOTOS, 4, 24, generator), device) for _ in range(steps)]
+    return [
+        _low_and_high(photo_crops(TRAINING_PHOTOS, 4, 24, generator), device) for _ in range(steps)
+    ]
 
 
 def photo_held_out(device: Device = "cpu") -> Batch:
     """16 crops of a photograph that no run trains on."""
     generator = torch.Generator().manual_seed(0)
-    return _low_and_high(_crops((_HELD_OUT_PHOTO,), 16, 24, generator), device)
+    return _low_and_high(photo_crops((_HELD_OUT_PHOTO,), 16, 24, generator), device)
+
+
+def tinted_batches(
+    steps: int, seed: int = 0, device: Device = "cpu", held_out: bool = False
+) -> Iterator[Batch]:
+    """For each step, eight 128 x 128 crops whose colours are 0.5% off, and their originals."""
+    generator = torch.Generator().manual_seed(seed)
+    tint = torch.tensor([1.005, 0.995, 0.995]).view(3, 1, 1)
+    for _ in range(steps):
+        true = photo_crops((_HELD_OUT_PHOTO,) if held_out else TRAINING_PHOTOS, 8, 128, generator)
+        yield (true * tint).to(device), true.to(device)

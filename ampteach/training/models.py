@@ -71,6 +71,28 @@ def small_bn_net() -> nn.Sequential:
     )
 
 
+def small_segmenter() -> nn.Sequential:
+    """Two conv-BN-ReLU, and a convolution that gives three logits for each pixel."""
+    return named(
+        block1=conv_bn_relu(3, 16),
+        block2=conv_bn_relu(16, 16),
+        head=nn.Conv2d(16, 3, 3, padding=1),
+    )
+
+
+class ColourCorrector(nn.Module):
+    """Adds a learned correction to each pixel. It starts at zero, as residual branches often do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.out = nn.Linear(3, 8), nn.Linear(8, 3)
+        for parameter in self.out.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images + self.out(self.hidden(images.movedim(1, -1)).relu()).movedim(-1, 1)
+
+
 def upscaler() -> nn.Sequential:
     """Three convolutions and a pixel shuffle, which double an image's width and height."""
     return named(

@@ -31,6 +31,7 @@ class Run:
         self.variant, self.label = variant, label
         self.seed: int | None = None
         self.settings: dict[str, Any] = {}
+        self.first_gradients: Tensor | None = None  # unscaled, where a widget draws them
         self._stepped = False
         self._scaler: torch.amp.GradScaler | None = None
         self._next_scale = 1.0

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from ampteach import cases, fixes
 from ampteach.cases.declaration import Settings
+from ampteach.training.sync_bn import SmallSyncBatchNorm
 
 pytestmark = [needs_oracle, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -62,8 +63,10 @@ def forward_pass(monkeypatch):
 
     def run(name, variant):
         case = cases.find(name)
+        changes = {"layout": "1x2", "steps": 2} if name == "syncbn_ddp" else {}
+        monkeypatch.setattr("ampteach.cases.underflow.held_out_loss", lambda model: 1.0)
         with FakeGpu(), pytest.raises(ReachedBackward) as reached:
-            next(case.train(Settings(**case.settings(variant, {})), 0, torch.device("cuda")))
+            next(case.train(Settings(**case.settings(variant, changes)), 0, torch.device("cuda")))
         return reached.value.args[0]
 
     return run
@@ -74,6 +77,20 @@ def forward_pass(monkeypatch):
 )
 def test_no_tensor_is_left_on_the_cpu(forward_pass, name, variant):
     assert forward_pass(name, variant).device.type == "cuda"
+
+
+def test_synchronised_batchnorm_and_the_global_mean(monkeypatch):
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda *_, value=value: value)
+    reduced = []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda t, **_: reduced.append(t.device))
+    layer = SmallSyncBatchNorm(2)
+    with fake_mode(), torch.no_grad():
+        state = {k: torch.empty_like(v, device="cuda") for k, v in layer.state_dict().items()}
+        layer.load_state_dict(state, assign=True)
+        output = layer(torch.empty(1, 2, 4, 4, device="cuda"))
+        assert fixes.global_masked_mean(output, output > 0).is_cuda
+    assert [device.type for device in reduced] == ["cuda", "cuda"]
 
 
 def test_the_oracle_catches_a_stray_tensor(forward_pass, monkeypatch):

@@ -39,11 +39,15 @@ def test_every_control_retrains_and_redraws(name):
         assert shown(explorer) != before
         assert explorer.run.settings[key] == control.value
         assert explorer.case.outcome(explorer.run)[:20] in explorer.picture.value
+        explorer.reset_button.click()
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_every_stop_of_every_control_gives_a_figure(name):
-    explorer, rng = quick(name, steps=120 if name == "bn_nan" else 12), random.Random(0)
+    explorer, rng = (
+        quick(name, steps={"bn_nan": 120, "syncbn_ddp": 60}.get(name, 12)),
+        random.Random(0),
+    )
     orders = {c: rng.sample(range(n := len(c.options)), n) for c in explorer.controls.values()}
     for turn in range(max(map(len, orders.values()))):
         explorer._resetting = True  # move all the controls, and train once

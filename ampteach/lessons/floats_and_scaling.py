@@ -1,0 +1,37 @@
+"""What lesson 01 uses."""
+
+from ampteach.cases.scaler_habits import new_classifier
+from ampteach.cases.underflow import first_gradients, held_out_loss, new_model
+from ampteach.precision.inspection import DtypeTrace, count_rules, rules_side_by_side
+from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.lesson import controls, start
+from ampteach.teaching.magnitudes import plot_histograms
+from ampteach.teaching.numbers import number_table, plot_ranges
+from ampteach.teaching.scaler_check import matches_gradscaler
+from ampteach.teaching.tables import Table, run_table
+from ampteach.training.data import fashion_batches, tinted_batches
+from ampteach.training.evaluate import evaluate
+from ampteach.training.record import Run
+
+__all__ = [
+    "DtypeTrace",
+    "Run",
+    "Table",
+    "controls",
+    "count_rules",
+    "evaluate",
+    "fashion_batches",
+    "first_gradients",
+    "held_out_loss",
+    "matches_gradscaler",
+    "new_classifier",
+    "new_model",
+    "number_table",
+    "plot_histograms",
+    "plot_ranges",
+    "plot_runs",
+    "rules_side_by_side",
+    "run_table",
+    "start",
+    "tinted_batches",
+]

@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from ampteach.training.scenes import IGNORE, scene_batches
+
+
+@pytest.mark.parametrize("unlabelled", [3, 0, 20])
+def test_just_that_many_crops_are_empty(unlabelled):
+    labels = torch.cat([labels for _, labels in scene_batches(10, unlabelled)])
+    assert (labels == IGNORE).flatten(1).all(1).sum() == unlabelled
+    assert set(labels.unique().tolist()) <= {0, 1, 2, IGNORE}
+
+
+def test_more_than_there_are():
+    with pytest.raises(ValueError, match="unlabelled must be from 0 to twice steps"):
+        scene_batches(10, 21)
