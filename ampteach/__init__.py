@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ampteach import fixes
     from ampteach.cases.runner import run
+    from ampteach.diagnose.watcher import watch
     from ampteach.precision.emulation import emulate_cuda
     from ampteach.teaching.explorer import explore
 
 __version__ = "0.1.0"
-__all__ = ["emulate_cuda", "explore", "fixes", "run"]
+__all__ = ["emulate_cuda", "explore", "fixes", "run", "watch"]
 
 _HOMES = {
     "emulate_cuda": "ampteach.precision.emulation",
     "explore": "ampteach.teaching.explorer",
     "run": "ampteach.cases.runner",
+    "watch": "ampteach.diagnose.watcher",
 }
 
 

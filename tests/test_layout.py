@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["precision", "fixes", "training", "cases", "teaching", "lessons"]
+LAYERS = ["precision", "fixes", "diagnose", "training", "cases", "teaching", "lessons"]
 
 
 def imports(source):

@@ -17,10 +17,15 @@ from ampteach.training.record import Run
 
 
 def start(device: str | None = None) -> torch.device:
-    """Say where this lesson runs, and return that device. On a GPU, fp32 then means no TF32."""
+    """Say where this lesson runs, and return that device. 
+
+    It also sets torch up as `ampteach.run` does: no TF32 on a GPU, and one CPU thread. More threads
+    do not speed these small models up, and on a busy machine they make them five times slower.
+    """
     chosen = choose_device(device)
     if chosen.type == "cuda":
         turn_off_tf32()
+    torch.set_num_threads(1)
     print(describe(chosen))
     return chosen
 
