@@ -15,6 +15,7 @@ dependencies:
   - pytest>=8
   - nbval>=0.11
   - psutil>=6
+  - transformers>=4.50
   - ruff
   - mypy
   - pip

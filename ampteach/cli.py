@@ -41,6 +41,17 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--seeds", type=int, default=1, metavar="N", help="how many (default: 1)")
     verify.add_argument("--first-seed", type=int, default=0, metavar="S", help="(default: 0)")
     verify.add_argument("--json", type=Path, metavar="FILE", help="write a record of the figures")
+
+    watch = commands.add_parser(
+        "watch",
+        help="run a training script unchanged, and say why it fails",
+        epilog="Everything after SCRIPT goes to the script. The exit code is the script's own.",
+    )
+    watch.add_argument("--level", choices=("full", "light"), default="full")
+    watch.add_argument("--stop", action="store_true", help="stop at the first finding, with code 1")
+    watch.add_argument("--json", type=Path, metavar="FILE", help="write the report there too")
+    watch.add_argument("script", type=Path, metavar="SCRIPT")
+    watch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG")
     return parser
 
 
@@ -49,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["lab"] and not {"-h", "--help"} & set(words):
             return _lab(words[1:])
-        return _verify(_parser().parse_args(words))
+        args = _parser().parse_args(words)
+        return _watch(args) if args.command == "watch" else _verify(args)
     except UsageError as error:
         print(f"ampteach: {error}", file=sys.stderr)
         return 2
@@ -64,6 +76,16 @@ def _lab(words: list[str]) -> int:
     # Not left to argparse, which would take the 9000 of `--port 9000` for the folder.
     folder = words.pop(0) if words and not words[0].startswith("-") else "ampteach-lessons"
     return open_lab(Path(folder).expanduser(), [word for word in words if word != "--"])
+
+
+def _watch(args: argparse.Namespace) -> int:
+    if not os.path.isfile(args.script):
+        raise UsageError(f"no script {args.script}; name a Python file")
+    if args.json is not None:
+        _check_writable(args.json)
+    from ampteach.diagnose.script import watch_script
+
+    return watch_script(args.script, args.arguments, args.level, args.stop, args.json)
 
 
 def _verify(args: argparse.Namespace) -> int:

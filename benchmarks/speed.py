@@ -1,15 +1,20 @@
-"""How long a reader waits: for an emulated step, for a widget and for a whole lesson."""
+"""How long a reader waits: for an emulated step, under `watch`, for a widget and for a lesson.
+
+Usage: python benchmarks/speed.py [emulation] [watching] [widgets] [lessons]    (default: all)
+"""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import nbformat
 import torch
 import torchvision
 from nbclient import NotebookClient
+from torch import nn
 
 import ampteach
 from ampteach import bundled, cases
@@ -46,6 +51,57 @@ def emulation() -> None:
         print(f"  {name:16}{statistics.median(times) * 1000:8.0f} ms")
 
 
+def training_steps() -> dict[str, tuple[nn.Module, torch.Tensor]]:
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    return {
+        "ResNet-18, 8x3x64x64": (torchvision.models.resnet18(), torch.randn(8, 3, 64, 64)),
+        "4-layer transformer, 8x64x128": (nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 128)),
+    }
+
+
+def watching() -> None:
+    print("\n25 AdamW steps over the same without an observer, median of 5 interleaved rounds")
+    device = choose_device()
+    for name, (model, inputs) in training_steps().items():
+        for precision in ("fp32", "fp16"):
+            observers: dict[str, Callable[[], AbstractContextManager[object]]] = {
+                "plain": nullcontext,
+                "watch": partial(ampteach.watch, model),
+                "light": partial(ampteach.watch, model, level="light"),
+                "detect_anomaly": partial(torch.autograd.set_detect_anomaly, True),
+            }
+            train = partial(observed, model.to(device), inputs.to(device), precision)
+            rounds = [[train(observer) for observer in observers.values()] for _ in range(5)]
+            ratios = (statistics.median(r[i] / r[0] for r in rounds) for i in (1, 2, 3))
+            shown = ", ".join(
+                f"{o} {r:.2f}x" for o, r in zip(list(observers)[1:], ratios, strict=True)
+            )
+            print(f"  {name}, {precision}: {shown}", flush=True)
+
+
+def observed(
+    model: nn.Module,
+    inputs: torch.Tensor,
+    precision: str,
+    observer: Callable[[], AbstractContextManager[object]],
+) -> float:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    scaler = torch.amp.GradScaler(inputs.device.type, 256, enabled=precision == "fp16")
+
+    def train() -> None:
+        with observer():
+            for _ in range(25):
+                optimizer.zero_grad()
+                with autocast(inputs.device, precision):
+                    loss = model(inputs).float().square().mean()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+
+    with ampteach.emulate_cuda() if precision == "fp16" else nullcontext():
+        return seconds(train)
+
+
 def widgets() -> None:
     print("\nFrom moving a control to the finished figure, over every stop of every control")
     for name in cases.NAMES:
@@ -68,6 +124,6 @@ def lessons() -> None:
 
 if __name__ == "__main__":
     print(describe(choose_device()), f"Threads: {torch.get_num_threads()}.")
-    emulation()
-    widgets()
-    lessons()
+    for part in (emulation, watching, widgets, lessons):
+        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            part()

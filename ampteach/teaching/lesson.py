@@ -17,7 +17,7 @@ from ampteach.training.record import Run
 
 
 def start(device: str | None = None) -> torch.device:
-    """Say where this lesson runs, and return that device. 
+    """Say where this lesson runs, and return that device.
 
     It also sets torch up as `ampteach.run` does: no TF32 on a GPU, and one CPU thread. More threads
     do not speed these small models up, and on a busy machine they make them five times slower.

@@ -1,0 +1,1 @@
+"""Internal: `watch`, which observes a training loop and explains what went wrong."""

@@ -1,0 +1,194 @@
+"""Look at the result of every operator.
+
+On the CPU a result is read at once. On a GPU that would be a wait for each operator, so calls queue
+up with their operands and are read together.
+"""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampteach.diagnose import _torch_private as private
+from ampteach.diagnose import silent
+from ampteach.diagnose.calls import PRODUCTS, Call, Operator
+from ampteach.diagnose.ledger import Fault, Ledger
+from ampteach.diagnose.report import Headroom
+from ampteach.diagnose.sites import Locator, Site
+from ampteach.diagnose.taint import Taint
+from ampteach.diagnose.tensors import HALF, extent, flatten
+
+_QUEUE_CALLS, _QUEUE_BYTES = 512, 2**28
+_REMEMBERED_SITES = 100_000
+_OPERATORS: dict[Any, Operator] = {}
+
+
+def reads_at_once(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+class Tracer(private.DispatchMode):
+    def __init__(self, ledger: Ledger, locator: Locator) -> None:
+        super().__init__()
+        self.ledger, self.locator = ledger, locator
+        self.taint = Taint()
+        self.underflow, self.cache = silent.Underflow(ledger), silent.WeightCache(ledger)
+        self.audit = True  # whether this step gets the slower checks
+        self.headroom: dict[str, Headroom] = {}
+        self.last_in_module: dict[str | None, Site] = {}
+        self.followed: set[int] = set()  # addresses of the tensors whose writers are noted
+        self.writers: dict[int, Site] = {}
+        self.printed: Fault | None = None  # a NaN loss that the loop read with .item()
+        self._sites: dict[int, Site] = {}  # by autograd node, for this step and the last
+        self._older_sites: dict[int, Site] = {}
+        self._first_number = private.next_node_number()
+        self._queue: list[tuple[Call, list[Tensor]]] = []
+        self._queued_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator = _OPERATORS.get(func) or _OPERATORS.setdefault(func, Operator(func))
+        kwargs = kwargs or {}
+        if operator.ignored or self.ledger.wrecked:
+            return func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if "without overflow" in str(error):
+                cause = f"A constant is beyond the range of its tensor's dtype: {error}."
+                site = self.locator.here()
+                self.ledger.add(
+                    Fault("lost_constant", self.ledger.step, "forward", site, cause, operator.name)
+                )
+            raise
+        try:
+            self._observe(operator, args, kwargs, result)
+        except Exception as error:  # the reader's loop goes on, whatever happens here
+            self.ledger.notes[f"{operator.name} could not be read: {type(error).__name__}."] = None
+        return result
+
+    def _observe(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        results = operator.results(args, result)
+        if not results:
+            if isinstance(result, float) and math.isnan(result):
+                self._read_nan(args[0])
+            return
+        caller = sys._getframe(1).f_back
+        node = private.current_node()
+        # With gradients on inside backward, it is a checkpoint's forward, or create_graph=True.
+        in_engine = caller is None or caller.f_code is private.ENGINE_CALL
+        if node is not None and (in_engine or not torch.is_grad_enabled()):
+            phase, number = "backward", private.node_number(node)
+            site = self._site_of(number)
+            if torch.is_grad_enabled():
+                self._sites.setdefault(private.next_node_number() - 1, site)
+        else:
+            number, site = private.next_node_number() - 1, self.locator.here(caller)
+            self._sites.setdefault(number, site)
+            self.last_in_module[site.module] = site
+            before_model = number < self._first_number and site.module is None
+            phase = "input" if before_model and torch.is_grad_enabled() else "forward"
+            self._note_forward(operator, args, results, site)
+
+        first, taint = results[0], self.taint
+        at_once = not self._queue and reads_at_once(first)
+        if at_once and not (taint.marks or taint.epsilons):  # nearly every call ends in this block
+            if operator.harmless:
+                return
+            plain = first.dtype not in HALF and not (self.audit and operator.name in PRODUCTS)
+            if plain and all(math.isfinite(tensor.sum().item()) for tensor in results):
+                return
+        ledger = self.ledger
+        call = Call(
+            operator,
+            args,
+            kwargs,
+            results,
+            site,
+            phase,
+            node,
+            number,
+            ledger.step,
+            ledger.backward_passes,
+        )
+        if at_once:
+            self._examine(call, [extent(tensor) for tensor in results])
+            return
+        call.versions = {id(tensor): private.version(tensor) for tensor in call.inputs()}
+        self._queue.append((call, [end for tensor in results for end in torch.aminmax(tensor)]))
+        self._queued_bytes += first.nbytes
+        if len(self._queue) >= _QUEUE_CALLS or self._queued_bytes >= _QUEUE_BYTES:
+            self.flush()
+
+    def _note_forward(
+        self, operator: Operator, args: Any, results: list[Tensor], site: Site
+    ) -> None:
+        if operator.mutable:
+            for tensor in results:
+                if tensor.data_ptr() in self.followed:
+                    self.writers.setdefault(tensor.data_ptr(), site)
+        elif operator.name == "_to_copy":
+            if type(args[0]) is nn.Parameter and results[0].dtype in HALF:
+                self.cache.cast(args[0], results[0])
+        elif operator.name in PRODUCTS and self.cache.stale:
+            self.cache.used(args, site)
+        if len(self._sites) > _REMEMBERED_SITES:
+            self._older_sites, self._sites = self._sites, {}
+
+    def _site_of(self, number: int) -> Site:
+        for nearby in range(number, number + 8):  # a view has none, but the call that it feeds has
+            if site := self._sites.get(nearby) or self._older_sites.get(nearby):
+                return site
+        return self.locator.here()
+
+    def _read_nan(self, tensor: Tensor) -> None:
+        self.flush()
+        fault = self.taint.origin([tensor])
+        if (
+            fault
+            and fault.phase != "backward"
+            and (tensor.requires_grad or fault.site.module is not None)
+        ):
+            self.printed = self.printed or fault
+
+    def flush(self) -> None:
+        """Read the queued calls, with one wait for each device and dtype."""
+        queue, self._queue, self._queued_bytes = self._queue, [], 0
+        groups: dict[tuple[Any, ...], list[Tensor]] = {}
+        for end in flatten(ends for _, ends in queue):
+            groups.setdefault((end.device, end.dtype), []).append(end)
+        read = {key: iter(torch.stack(ends).tolist()) for key, ends in groups.items()}
+        for call, ends in queue:
+            values = [next(read[end.device, end.dtype]) for end in ends]
+            self._examine(call, list(zip(values[::2], values[1::2], strict=True)))
+
+    def _examine(self, call: Call, extents: list[tuple[float, float]]) -> None:
+        for index, (low, high) in enumerate(extents):
+            if not (math.isfinite(low) and math.isfinite(high)):
+                self.taint.follow(call, index, low, high)
+            elif call.operator.mutable and self.taint.marks:
+                self.taint.clean(call.results[index])
+        (low, high), dtype = extents[0], call.results[0].dtype
+        self.taint.follow_epsilon(call, low, high)
+        if not math.isfinite(peak := max(high, -low)):
+            return
+        backward = call.phase == "backward"
+        if call.name in PRODUCTS or call.name == "convolution_backward":
+            name = call.site.module or f"line {call.site.line}"
+            layer = self.headroom.get(name) or self.headroom.setdefault(name, Headroom(name))
+            if backward:
+                layer.backward = max(layer.backward, peak)
+            elif call.name != "baddbmm":  # which may add a mask
+                layer.forward = max(layer.forward, peak)
+        if backward:
+            if self.audit and dtype == torch.float16:
+                self.underflow.see(call, peak)
+        elif dtype in HALF and self.audit and (fault := silent.merged_integers(call, peak)):
+            self.ledger.add(fault)
+
+    def end_step(self) -> None:
+        self._older_sites, self._sites = self._sites, {}
+        self._first_number = private.next_node_number()
+        self.writers.clear()
+        self.taint.end_step()

@@ -1,0 +1,115 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torchvision
+from support import loops
+
+import ampteach
+from ampteach.diagnose import tracer
+
+
+@pytest.fixture(params=["stock", "emulated", "queued"])
+def setting(request, monkeypatch):
+    if request.param == "queued":  # as on a GPU
+        monkeypatch.setattr(tracer, "reads_at_once", lambda tensor: False)
+    with ampteach.emulate_cuda() if request.param == "emulated" else nullcontext():
+        yield
+
+
+def watched(built, steps, **options):
+    model, optimizer, step = built
+    with ampteach.watch(model, optimizer, **options) as watcher:
+        for i in range(steps):
+            step(i)
+    report = watcher.report()
+    assert [gap for gap in report.not_checked if "Error" in gap] == []
+    return report
+
+
+@pytest.mark.parametrize("name", loops.FAULTY)
+def test_the_first_finding_is_the_fault(name, setting):
+    loop = loops.FAULTY[name]
+    report = watched(loop.build(False), loop.steps)
+    found = [(f.kind, f.phase, f.module, f.file, f.line) for f in report.findings[:1]]
+    assert found == [(loop.kind, loop.phase, loop.module, loops.__file__, loop.line)], report
+
+
+@pytest.mark.parametrize("name", loops.FAULTY)
+def test_no_finding_once_it_is_fixed(name, setting):
+    report = watched(loops.FAULTY[name].build(True), 30)
+    assert not report.findings and report.applied, report
+
+
+@pytest.mark.parametrize("level", ["full", "light"])
+@pytest.mark.parametrize("name", loops.HEALTHY)
+def test_no_finding_on_a_healthy_loop(name, level, setting):
+    report = watched(loops.HEALTHY[name](), 30, level=level)
+    assert not report.findings and report.applied, report
+    assert set(report.state.values()) == {"usable"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("gram_matrix", "overflow"),  # it recurs, so the closer look finds it
+        ("distance_to_itself", "singularity"),
+        ("every_label_ignored", "untraced"),
+        ("clipping_the_norm", "clipped_before_unscale"),
+        ("finite_outlier", "poisoned_buffer"),
+        ("bf16_weights", "swallowed_update"),
+        ("learning_rate_too_high", "divergence"),
+    ],
+)
+def test_the_light_level(name, kind):
+    assert watched(loops.FAULTY[name].build(False), 40, level="light").findings[0].kind == kind
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "module"),
+    [
+        ("underflow", "gradient_underflow", ""),
+        ("frozen_bn", "divergence", None),
+        ("init_scale", "scaler_rebuilt", None),
+        ("bn_nan", "overflow", "block1.conv"),
+        ("multi_loss", "divergence", None),
+        ("lbfgs", "optimizer_nan", None),
+    ],
+)
+def test_the_courses_own_cases(case, kind, module):
+    with ampteach.watch() as watcher:
+        ampteach.run(case, "broken", device="cpu")
+    first = watcher.report().findings[0]
+    assert (first.kind, first.module) == (kind, module)
+    with ampteach.watch() as watcher:
+        ampteach.run(case, "fixed", device="cpu")
+    # The guard saves the statistics, but the bad image still costs its update.
+    assert [f.kind for f in watcher.report().findings] == ["overflow"] * (case == "bn_nan")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small", "swin_t"])
+def test_healthy_torchvision(name, dtype):
+    def loss(model, i):
+        logits = model(torch.randn(4, 3, 32, 32))
+        return torch.nn.functional.cross_entropy(logits, torch.randint(10, (4,)))
+
+    with ampteach.emulate_cuda():
+        built = loops.amp(
+            torchvision.models.get_model(name, num_classes=10), loss, dtype, init_scale=1024.0
+        )
+        report = watched(built, 6)
+    assert not report.findings and report.applied, report
+
+
+@pytest.mark.cuda
+def test_on_a_gpu():
+    model = loops.mlp().cuda()
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+    with ampteach.watch(model, optimizer) as watcher:
+        with torch.autocast("cuda"):
+            loss = (0 * model(torch.randn(4, 8, device="cuda"))).sqrt().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+    first = watcher.report().findings[0]
+    assert (first.kind, first.file) == ("singularity", __file__) and ".sqrt()" in first.source

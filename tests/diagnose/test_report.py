@@ -1,0 +1,157 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import loops
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import ampteach
+from ampteach import bundled
+from ampteach.diagnose.advice import KINDS
+from ampteach.diagnose.report import Report
+from ampteach.training.ranks import on_ranks
+
+
+def report_of(name, steps=10, **options):
+    model, optimizer, step = loops.FAULTY[name].build(False)
+    with ampteach.watch(model, optimizer, **options) as watcher:
+        for i in range(steps):
+            step(i)
+    return watcher.report()
+
+
+def test_a_finding_has_its_evidence():
+    report = report_of("gram_matrix")
+    first = report.findings[0]
+    assert (first.step, first.op, first.count) == (0, "mm", 10)
+    assert first.operands[0].startswith("fp16[32, 16], ") and "in fp32 is finite" in first.cause
+    assert first.damage == ["the loss", "a skipped update"]
+    assert (report.applied, report.attempted, report.state["weights"]) == (0, 10, "usable")
+    assert "g = h @ h.T" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoiled"),
+    [
+        ("nan_target_times_mask", {"weights", "optimizer state"}),
+        ("learning_rate_too_high", {"weights", "optimizer state"}),
+        ("finite_outlier", {"buffers"}),
+        ("every_label_ignored", set()),
+    ],
+)
+def test_what_must_be_rolled_back(name, spoiled):
+    assert {k for k, verdict in report_of(name).state.items() if verdict != "usable"} == spoiled
+
+
+def test_headroom_ranks_the_layers():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    model[0].weight.data.fill_(2), model[1].weight.data.fill_(3000)
+    with ampteach.watch(model) as watcher:
+        model(torch.ones(1, 1))
+    assert [(h.module, h.forward) for h in watcher.report().headroom] == [("1", 6000), ("0", 2)]
+    assert "no optimizer step was seen" in str(watcher.report())
+
+
+def test_json_round_trip(tmp_path):
+    report = report_of("nan_target_times_mask")
+    report.to_json(tmp_path / "report.json")
+    text = (tmp_path / "report.json").read_text()
+    assert json.loads(text)["format_version"] == 1 and Report.from_json(text) == report
+    with pytest.raises(ValueError, match="upgrade ampteach"):
+        Report.from_json('{"format_version": 99}')
+    with pytest.raises(ValueError, match="not a report"):
+        Report.from_json("[]")
+
+
+def test_names_and_code_stay_text():
+    model = nn.ModuleDict({"<script>": nn.Linear(1, 1)})
+    with ampteach.watch(model) as watcher:
+        model["<script>"](torch.ones(1, 1))
+        model["<script>"](torch.tensor([[math.nan]])).sum().backward()  # <script>
+    page = watcher.report()._repr_html_()
+    assert "<script>" not in page and page.count("&lt;script&gt;") >= 2
+
+
+def test_stop_raises_before_the_update():
+    model, optimizer, step = loops.FAULTY["nan_target_times_mask"].build(False)
+    with (
+        pytest.raises(RuntimeError, match="bad_input"),
+        ampteach.watch(model, optimizer, stop=True) as watcher,
+    ):
+        for i in range(10):
+            step(i)
+    assert (watcher.report().applied, watcher.report().state["weights"]) == (5, "usable")
+
+
+def test_weights_that_were_bad_from_the_start():
+    model, optimizer, step = loops.amp(loops.mlp())
+    model[2].weight.data[0, 0] = math.nan
+    with ampteach.watch(model, optimizer) as watcher:
+        step(0)
+    assert "2.weight was non-finite before any update" in watcher.report().findings[0].cause
+
+
+def test_misuse():
+    model = loops.mlp()
+    with pytest.raises(ValueError, match="model must be a torch Module"):
+        ampteach.watch(torch.optim.SGD(model.parameters()), model)
+    with pytest.raises(ValueError, match='did you mean "light"'):
+        ampteach.watch(model, level="lite ht")
+    with pytest.raises(ValueError, match="nothing was watched"):
+        ampteach.watch(model).report()
+    with (
+        ampteach.watch(model),
+        pytest.raises(ValueError, match="already running"),
+        ampteach.watch(),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("bad_step", [3, None])
+def test_under_ddp_the_rank_with_the_bad_data_says_so(bad_step):
+    def job(rank, device):
+        def loss(model, i):
+            x = torch.randn(4, 8) * (1 + 30 * rank)  # the ranks overflow at different scales
+            x[0, 0] = math.nan if (rank, i) == (1, bad_step) else 0
+            return model(x).float().square().mean()
+
+        model, optimizer, step = loops.amp(DistributedDataParallel(loops.mlp()), loss)
+        with ampteach.watch(model, optimizer) as watcher:
+            for i in range(20):
+                step(i)
+        return watcher.report()
+
+    clean, other = on_ranks(job, device=torch.device("cpu"))
+    assert not clean.findings and "on rank 0" in str(clean) and 0 < clean.applied < 20
+    assert [(f.kind, f.rank) for f in other.findings] == [("bad_input", 1)] * bool(bad_step)
+
+
+def test_every_kind_is_documented_and_has_its_lesson():
+    notebooks = bundled.folder("notebooks")
+    page = (notebooks.parent / "docs/watch.md").read_text("utf-8")
+    for kind, advice in KINDS.items():
+        assert f"`{kind}`" in page and (notebooks / f"{advice.lesson}.ipynb").exists()
+
+
+def test_the_command_runs_a_script_unchanged(tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2))"
+    )
+    (script := tmp_path / "my script.py").write_text(
+        "import sys, torch\nfrom helper import model\n"
+        "if __name__ == '__main__': print(sys.argv[1:])\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "(0 * model(torch.ones(2))).sqrt().sum().backward()\n"
+        "optimizer.step()\nraise ValueError('the end')\n"
+    )
+    words = ["watch", "--json", str(tmp_path / "r.json"), str(script), "--json", "a b"]
+    done = subprocess.run(
+        [sys.executable, "-m", "ampteach", *words], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "ValueError: the end" in done.stderr
+    assert done.stdout.startswith("['--json', 'a b']") and "my script.py, line 5" in done.stdout
+    assert Report.from_json((tmp_path / "r.json").read_text()).findings[0].kind == "singularity"
