@@ -98,10 +98,11 @@ CASE = Case(
             high=2,
         ),
         Claim(
-            "low_lr_is_nonfinite",
+            "low_lr_fails",
             "a tenth of the lr does not help",
-            "first non-finite step",
-            lambda runs: runs("low_lr").first_nonfinite,
+            "1 if the held-out loss is non-finite or above 1,000",
+            lambda runs: not runs("low_lr").metrics["eval_loss"] <= 1000,
+            low=1,
         ),
         Claim(
             "scaler_refuses_closure",

@@ -101,7 +101,11 @@ class Call:
         details = {
             "step": self.step,
             "phase": self.phase,
-            "op": self.node.name() if self.phase == "backward" else "cast" if cast else self.name,
+            "op": self.node.name()
+            if self.node and self.phase == "backward"
+            else "cast"
+            if cast
+            else self.name,
             "operands": [describe(value) for value in shown],
             "node": self.number,
             "backward_passes": self.backward_passes,

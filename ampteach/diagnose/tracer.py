@@ -78,8 +78,9 @@ class Tracer(private.DispatchMode):
         node = private.current_node()
         # With gradients on inside backward, it is a checkpoint's forward, or create_graph=True.
         in_engine = caller is None or caller.f_code is private.ENGINE_CALL
-        if node is not None and (in_engine or not torch.is_grad_enabled()):
-            phase, number = "backward", private.node_number(node)
+        if in_engine or (node is not None and not torch.is_grad_enabled()):
+            # DDP copies the averaged gradients back after the last node.
+            phase, number = "backward", private.node_number(node) if node else -100
             site = self._site_of(number)
             if torch.is_grad_enabled():
                 self._sites.setdefault(private.next_node_number() - 1, site)

@@ -49,9 +49,10 @@ def watch(
     """
     if level not in LEVELS:
         raise unknown("level", level, LEVELS)
+    models = _listed(model, nn.Module, "model")
     optimizers = _listed(optimizer, Optimizer, "optimizer")
     optimizers += _listed(more_optimizers, Optimizer, "optimizer")
-    return Watcher(_listed(model, nn.Module, "model"), optimizers, level, stop)
+    return Watcher(models, optimizers, level, stop)
 
 
 def _listed(given: Any, kind: type[T], name: str) -> list[T]:

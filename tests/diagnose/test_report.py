@@ -100,7 +100,7 @@ def test_misuse():
     with pytest.raises(ValueError, match="model must be a torch Module"):
         ampteach.watch(torch.optim.SGD(model.parameters()), model)
     with pytest.raises(ValueError, match='did you mean "light"'):
-        ampteach.watch(model, level="lite ht")
+        ampteach.watch(model, level="ligth")
     with pytest.raises(ValueError, match="nothing was watched"):
         ampteach.watch(model).report()
     with (

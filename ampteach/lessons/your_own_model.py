@@ -1,0 +1,10 @@
+"""What lesson 07 uses."""
+
+from ampteach.diagnose.report import Report
+from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.lesson import start
+from ampteach.teaching.magnitudes import plot_headroom
+from ampteach.teaching.spoiler import Folded
+from ampteach.training.record import Run
+
+__all__ = ["Folded", "Report", "Run", "plot_headroom", "plot_runs", "start"]
