@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import truediv
 
 import nbformat
 import torch
@@ -60,7 +61,7 @@ def training_steps() -> dict[str, tuple[nn.Module, torch.Tensor]]:
 
 
 def watching() -> None:
-    print("\n25 AdamW steps over the same without an observer, median of 5 interleaved rounds")
+    print("\n25 AdamW steps over plain ones: median of 5 interleaved rounds (fastest over fastest)")
     device = choose_device()
     for name, (model, inputs) in training_steps().items():
         for precision in ("fp32", "fp16"):
@@ -72,9 +73,13 @@ def watching() -> None:
             }
             train = partial(observed, model.to(device), inputs.to(device), precision)
             rounds = [[train(observer) for observer in observers.values()] for _ in range(5)]
-            ratios = (statistics.median(r[i] / r[0] for r in rounds) for i in (1, 2, 3))
+            plain, *others = zip(*rounds, strict=True)
+            ratios = [
+                (statistics.median(map(truediv, t, plain)), min(t) / min(plain)) for t in others
+            ]
             shown = ", ".join(
-                f"{o} {r:.2f}x" for o, r in zip(list(observers)[1:], ratios, strict=True)
+                f"{o} {r[0]:.2f}x ({r[1]:.2f}x)"
+                for o, r in zip(list(observers)[1:], ratios, strict=True)
             )
             print(f"  {name}, {precision}: {shown}", flush=True)
 

@@ -35,6 +35,11 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def fastest_call(op: Operator) -> Any:
+    """The operator without its Python wrapper, where that does nothing but pass the call on."""
+    return op._op if type(op) is Operator else op
+
+
 def writes_first_argument(op: Operator) -> bool:
     arguments = op._schema.arguments
     return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)

@@ -1,6 +1,7 @@
 """Why an operator made a non-finite value from finite ones."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ def written(call: Call, nan: bool, earlier: bool = False) -> Fault:
         f"{'NaN' if nan else 'An infinity'} {where}. No arithmetic that was watched made it, and "
         "no precision would help. Multiplying by a mask does not remove it: 0 times it is NaN."
     )
-    return call.fault("bad_input", cause, phase="input", on_purpose=not nan)
+    fault = call.fault("bad_input", cause, phase="input", on_purpose=not nan)
+    return replace(fault, site=fault.site._replace(module=None)) if earlier else fault
 
 
 def from_infinity(call: Call) -> Fault:
@@ -53,18 +55,22 @@ def overflow(call: Call, result: Tensor, wide: Tensor | None) -> Fault:
             f"The constant {constant:g} is beyond the range of {name}, which ends at {limit:.5g}, "
             "so it becomes infinite. A mask of -inf gives NaN in softmax once it hides a whole row."
         )
-        return call.fault("lost_constant", cause)
+        return call.fault("lost_constant", cause, phase="forward")
     what = "gradient" if call.phase == "backward" else "result"
     cause = f"The {what} overflows {name}, whose largest number is {limit:.5g}."
+    peak = 0.0
     if wide is not None and (good := wide[wide.isfinite() & ~result.isfinite()]).numel():
+        peak = good.abs().max().item()
         cause += (
             f" The same operator in {NAMES[wide.dtype]} is finite and reaches "
-            f"{good.abs().max().item():.3g}, so the trouble is range, not a singularity."
+            f"{peak:.3g}, so the trouble is range, not a singularity."
         )
     fix = None
     if call.name in ("exp", "expm1"):
         fix = "x = x - x.amax(-1, keepdim=True)  # or use logsumexp, softmax or softplus"
-    return call.fault("overflow", cause, fix=fix, scale_may_cure=call.phase == "backward")
+    return call.fault(
+        "overflow", cause, fix=fix, excess=peak / limit, scale_may_cure=call.phase == "backward"
+    )
 
 
 def _oversized_constant(call: Call, result: Tensor, limit: float) -> float | None:

@@ -25,7 +25,7 @@ class Operator:
     """What the tracer needs to know about an operator, worked out once."""
 
     def __init__(self, op: private.Operator) -> None:
-        self.op = op
+        self.op, self.call = op, private.fastest_call(op)
         packet = getattr(op, "overloadpacket", op).__name__
         self.name = packet.removeprefix("_foreach_").removesuffix("_")
         ordinary = isinstance(op, private.Operator) and "c10d" not in op.namespace
@@ -34,6 +34,7 @@ class Operator:
             or packet.startswith(_UNREADABLE)
             or (op.is_view and packet != "lift_fresh")
         )
+        self.product = self.name in PRODUCTS or self.name == "convolution_backward"
         self.harmless = self.name in _HARMLESS
         self.mutable = ordinary and private.is_mutable(op)
         self.in_place = ordinary and private.writes_first_argument(op)
@@ -97,15 +98,11 @@ class Call:
 
     def fault(self, kind: str, cause: str, **more: Any) -> Fault:
         shown = [v for v in self.operands() if isinstance(v, Tensor | float)][:4]
-        cast = self.name == "_to_copy"
-        details = {
+        plain = {"_to_copy": "cast", "lift_fresh": None}.get(self.name, self.name)
+        details: dict[str, Any] = {
             "step": self.step,
             "phase": self.phase,
-            "op": self.node.name()
-            if self.node and self.phase == "backward"
-            else "cast"
-            if cast
-            else self.name,
+            "op": self.node.name() if self.node and self.phase == "backward" else plain,
             "operands": [describe(value) for value in shown],
             "node": self.number,
             "backward_passes": self.backward_passes,
@@ -113,7 +110,7 @@ class Call:
         return Fault(kind, site=self.site, cause=cause, **(details | more))
 
     def replay(self, index: int = 0) -> Tensor | None:
-        """A result again, computed on copies in the next wider dtype. None if that is impossible."""
+        """A result again, computed on copies in the next wider dtype. None if impossible."""
         if self.operator.mutable or any(map(self.overwritten, self.inputs())):
             return None
         wide = torch.float32 if self.results[index].dtype in HALF else torch.float64

@@ -28,6 +28,7 @@ class Fault:
     node: int | None = None  # the autograd node of the operator
     backward_passes: int = 0  # how many had finished when it was born
     on_purpose: bool = False  # an inf that was written as such, like a mask
+    excess: float = 0.0  # by what factor an overflow passed the limit, if that was measured
     scale_may_cure: bool = False  # an overflow in backward, which a lower loss scale avoids
 
 

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ampteach.diagnose import state
+from ampteach.diagnose.buffers import Buffers
+from ampteach.diagnose.divergence import Divergence
 from ampteach.diagnose.ledger import Fault, Ledger
-from ampteach.diagnose.scaling import Scaling, gradients_of
+from ampteach.diagnose.scaling import COLLAPSED, Scaling, gradients_of
 from ampteach.diagnose.sites import Locator, Site
 from ampteach.diagnose.tensors import dense, readable, sizes
 from ampteach.diagnose.tracer import Tracer
@@ -24,7 +26,7 @@ class _Progress:
 
     attempted: int = 0
     applied: int = 0
-    divergence: state.Divergence = field(default_factory=state.Divergence)
+    divergence: Divergence = field(default_factory=Divergence)
     swallowing: state.Swallowing = field(default_factory=state.Swallowing)
 
 
@@ -34,7 +36,7 @@ class Loop:
         self.ledger, self.locator = Ledger(), Locator()
         self.tracer = Tracer(self.ledger, self.locator)
         self.scaling = Scaling(self.ledger, self.tracer)
-        self.buffers = state.Buffers(self.ledger, self.tracer)
+        self.buffers = Buffers(self.ledger, self.tracer)
         self.optimizers: WeakKeyDictionary[Optimizer, _Progress] = WeakKeyDictionary()
         self.attempted = self.applied = 0
         self.diverged = False
@@ -59,6 +61,10 @@ class Loop:
             for module, name in self.locator.names.items()
             for key, p in module.named_parameters(recurse=False)
         }
+
+    def _model_weights(self) -> list[Tensor]:
+        modules = list(self.locator.names)
+        return [p for m in modules for p in m.parameters(recurse=False) if readable(p)]
 
     def _diverges(self, overflowed: bool, damage: str | None = None) -> bool:
         for progress in self.optimizers.values():
@@ -115,9 +121,7 @@ class Loop:
         """Whether weights were non-finite before any update, as from a bad checkpoint."""
         if self.applied or self.ledger.wrecked:
             return False
-        weights = [
-            p for m in self.locator.names for p in m.parameters(recurse=False) if readable(p)
-        ]
+        weights = self._model_weights()
         bad = [
             p for p, size in zip(weights, sizes(weights), strict=True) if not math.isfinite(size)
         ]
@@ -207,11 +211,18 @@ class Loop:
         progress.applied += 1
         self.applied += 1
 
-    def after_skip(self, optimizer: Optimizer, site: Site, hopeless: bool) -> None:
+    def after_skip(self, optimizer: Optimizer, site: Site, scale: float, hopeless: bool) -> None:
         """A skip is the scaler's job, unless no scale would have avoided it."""
         self.settle()
         fault = self._gradient_fault(optimizer)
-        if (fault and not fault.scale_may_cure) or (hopeless and not self.ledger.wrecked and fault):
+        if fault and fault.scale_may_cure and fault.excess * COLLAPSED > scale and not hopeless:
+            cause = (
+                f"{fault.cause} Only a loss scale below {scale / fault.excess:.1g} would fit it."
+            )
+            self._damage(replace(fault, cause=cause), "a skipped update", "backward", site)
+        elif (fault and not fault.scale_may_cure) or (
+            hopeless and not self.ledger.wrecked and fault
+        ):
             self._damage(fault, "a skipped update", "backward", site)
         elif hopeless and not self.tracing and self._trace_until == 0:
             self._trace_until = self.ledger.step + 1 + _TRACED_STEPS
@@ -238,9 +249,7 @@ class Loop:
         """Whether each part of the training state can still be used."""
         self.buffers.check()
         optimizers = list(self.optimizers)
-        weights = [
-            p for m in self.locator.names for p in m.parameters(recurse=False) if readable(p)
-        ]
+        weights = self._model_weights()
         weights += [p for optimizer in optimizers for p in state.weights_of(optimizer)]
         states = [tensor for optimizer in optimizers for tensor in state.state_of(optimizer)]
         verdicts = {}

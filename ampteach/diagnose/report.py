@@ -70,13 +70,10 @@ class Finding:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        rows = ""
-        for name, text in self._rows().items():
-            cell = html.escape(text)
-            if name in ("code", "fix"):
-                cell = f'<pre style="margin:0;white-space:pre-wrap">{cell}</pre>'
-            rows += f"<tr><th {_CELL}>{name}</th><td {_CELL}>{cell}</td></tr>"
-        return f'<p><b>{html.escape(self._heading())}</b></p><table style="margin-left:0">{rows}</table>'
+        rows = {name: html.escape(text) for name, text in self._rows().items()}
+        for name in rows.keys() & {"code", "fix"}:
+            rows[name] = f'<pre style="margin:0;white-space:pre-wrap">{rows[name]}</pre>'
+        return f"<p><b>{html.escape(self._heading())}</b></p>{_table(rows)}"
 
 
 @dataclass
@@ -121,7 +118,9 @@ class Report:
         parts = [self._summary(), *(f"{n}. {f}" for n, f in enumerate(self.findings, start=1))]
         sections = {
             "State": [f"{name}: {verdict}" for name, verdict in self.state.items()],
-            "Largest outputs": [f"{layer.module}: {text}" for layer, text in self._closest()],
+            "Largest outputs, by module": [
+                f"{layer.module}: {text}" for layer, text in self._closest()
+            ],
             "Not checked": self.not_checked,
         }
         parts += ["\n   ".join([title, *lines]) for title, lines in sections.items() if lines]
@@ -131,18 +130,18 @@ class Report:
         def items(lines: list[str]) -> str:
             return f"<ul>{''.join(f'<li>{html.escape(line)}</li>' for line in lines)}</ul>"
 
-        bars = "".join(
-            f"<tr><td {_CELL}>{html.escape(layer.module)}</td><td {_CELL}>"
-            f'<meter max="16" value="{math.log2(max(layer.forward, 1)):.1f}"></meter> {text}</td></tr>'
+        bars = {
+            layer.module: f'<meter max="16" value="{math.log2(layer.forward + 1):.1f}"></meter> '
+            + text
             for layer, text in self._closest()
-        )
+        }
+        folded = {"Largest outputs, by module": _table(bars)} if bars else {}
+        folded["Not checked"] = items(self.not_checked)
         return (
             f"<p><b>{html.escape(self._summary())}</b></p>"
             + "".join(finding._repr_html_() for finding in self.findings)
             + items([f"{name}: {verdict}" for name, verdict in self.state.items()])
-            + f'<details><summary>Largest outputs</summary><table style="margin-left:0">{bars}</table></details>'
-            * bool(bars)
-            + f"<details><summary>Not checked</summary>{items(self.not_checked)}</details>"
+            + "".join(f"<details><summary>{k}</summary>{v}</details>" for k, v in folded.items())
         )
 
     def to_json(self, path: str | Path | None = None) -> str:
@@ -167,7 +166,12 @@ class Report:
         raise UsageError(f"this report has format version {found!r}; upgrade ampteach to read it")
 
 
-_CELL = 'style="text-align:left;vertical-align:top"'
+def _table(rows: dict[str, str]) -> str:
+    """Names are text, and values are HTML."""
+    look = 'style="text-align:left;vertical-align:top"'
+    cells = (f"<th {look}>{html.escape(name)}</th><td {look}>{v}</td>" for name, v in rows.items())
+    body = "".join(f"<tr>{row}</tr>" for row in cells)
+    return f'<table style="margin-left:0">{body}</table>'
 
 
 def _short(file: str | None) -> str:

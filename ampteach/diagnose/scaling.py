@@ -14,7 +14,7 @@ from ampteach.diagnose.state import weights_of
 from ampteach.diagnose.tensors import readable, sizes
 from ampteach.diagnose.tracer import Tracer
 
-_COLLAPSED, _LONGEST_SEARCH = 2.0**-10, 30
+COLLAPSED, _LONGEST_SEARCH = 2.0**-10, 30
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
@@ -86,7 +86,8 @@ class Scaling:
             ):
                 cause = (
                     f"The gradients are clipped before scaler.unscale_, while they are still "
-                    f"{scale:g} times too large. That shrinks them {factor:.3g}-fold, and learning stalls."
+                    f"{scale:g} times too large. That shrinks them {factor:.3g}-fold, and "
+                    "learning stalls."
                 )
                 self._add("clipped_before_unscale", site, cause)
         self._unscaled.update({id(g): weakref.ref(g) for g in gradients})
@@ -113,8 +114,9 @@ class Scaling:
                 history.replaced += 1
             if history.replaced >= 2:
                 cause = (
-                    f"A new GradScaler is constructed inside the loop, so it forgets every back-off "
-                    f"and starts from {new:g} again. Whenever that scale overflows, the step is skipped."
+                    f"A new GradScaler is constructed inside the loop, so it forgets "
+                    f"every back-off and starts from {new:g} again. "
+                    "Whenever that scale overflows, the step is skipped."
                 )
                 self._add(
                     "scaler_rebuilt", self.built_at.get(scaler, site), cause, history.first_replaced
@@ -132,7 +134,7 @@ class Scaling:
         if history.skips_in_a_row == 1:
             history.scale_before_skips = scale
         stuck = history.skips_in_a_row >= _LONGEST_SEARCH and scale > history.scale_before_skips / 2
-        if collapsed := scale < _COLLAPSED:
+        if collapsed := scale < COLLAPSED:
             cause = (
                 f"The loss scale has collapsed to {scale:.2g}, and steps are still skipped: the "
                 "gradients are non-finite at any scale, so the scale is not the cause."

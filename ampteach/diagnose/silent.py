@@ -16,7 +16,7 @@ _NEARLY_LOST = 2.0**-19  # fp16 has at most five bits left
 
 
 def merged_integers(call: Call, peak: float) -> Fault | None:
-    """Whole numbers, such as positions or time steps, that a 16-bit result no longer tells apart."""
+    """Whole numbers, such as positions, that a 16-bit result no longer tells apart."""
     result = call.results[0]
     exact_up_to = 2 / torch.finfo(result.dtype).eps
     tensors = [v for v in call.operands() if isinstance(v, Tensor)]
@@ -44,11 +44,12 @@ def merged_integers(call: Call, peak: float) -> Fault | None:
     if kept > 0.95 * len(values) and (source.is_floating_point() or changed < 0.25 * len(values)):
         return None
     cause = (
-        f"{NAMES[result.dtype]} holds whole numbers exactly only up to {exact_up_to:.0f}. This cast "
+        f"{NAMES[result.dtype]} holds whole numbers exactly only up to {exact_up_to:.0f}. "
+        "This cast "
         f"rounds {changed} of {len(values)} distinct integers onto a neighbour, and leaves {kept} "
         "distinct. As positions, time steps or ids they can no longer be told apart."
     )
-    return call.fault("merged_integers", cause)
+    return call.fault("merged_integers", cause, phase="forward")
 
 
 class Underflow:
@@ -84,7 +85,7 @@ class Underflow:
 
     def judge(self, weights: list[Tensor]) -> None:
         """At the end of an audited step. A saturated or side branch may underflow without harm."""
-        suspect, everywhere = self._suspect, 0 < self._lost and self._largest_cast < _NEARLY_LOST
+        suspect, everywhere = self._suspect, self._lost > 0 and self._largest_cast < _NEARLY_LOST
         room = 65504 / (self._largest or 1e-30)
         curable = room > 256 and self._lost * room > 2.0**-14  # by a higher loss scale
         self._forget()

@@ -68,5 +68,5 @@ class Locator:
                     library = code.co_filename, frame.f_lineno
             frame = frame.f_back
         if own is None:
-            return Site(*(library or (None, None)), module)
+            return Site(*library, module) if library else Site(module=module)
         return Site(*own, module, library)

@@ -1,21 +1,16 @@
-"""Checks, once a step, of what training keeps: weights, optimizer state and buffers."""
+"""Checks of what an optimizer's step does to the weights and to its own state."""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from ampteach.diagnose.ledger import Fault, Ledger
+from ampteach.diagnose.ledger import Fault
 from ampteach.diagnose.sites import Site
 from ampteach.diagnose.tensors import HALF, NAMES, describe, readable, sizes
-from ampteach.diagnose.tracer import Tracer
 
-_JUMP = 100
 _SAMPLE = 2048
 
 
@@ -71,62 +66,6 @@ def optimizer_fault(optimizer: Optimizer, step: int, site: Site) -> Fault:
     )
 
 
-class Divergence:
-    """Whether updates that were themselves finite have blown the loss or the weights up."""
-
-    def __init__(self) -> None:
-        self._starts: dict[Site, list[float]] = {}  # the first losses of each backward() line
-        self._losses = (0.0, 0.0)  # at the start, and now
-        self._steps_high = 0
-        self._norms: deque[list[float]] = deque(maxlen=6)
-        self._began_at_zero: set[int] = set()
-        self._update: Fault | None = None  # the last one before the loss rose
-
-    def see_loss(self, site: Site, loss: float) -> None:
-        start = self._starts.setdefault(site, [])
-        if not start or (len(start) < 5 and abs(loss) < 10 * max(start)):
-            start.append(abs(loss))
-        self._losses = max(*start, 0.1), abs(loss)
-        self._steps_high = self._steps_high + 1 if self._rise > 1000 < abs(loss) else 0
-
-    @property
-    def _rise(self) -> float:
-        return self._losses[1] / (self._losses[0] or 1)
-
-    def see_weights(self, norms: list[float], step: int, site: Site, name: str) -> None:
-        if not self._norms or len(norms) != len(self._norms[0]):
-            self._norms.clear()
-            self._began_at_zero = {i for i, norm in enumerate(norms) if norm < 1e-3}
-        self._norms.append(norms)
-        if self._update is None or self._rise < 10:
-            self._update = Fault("divergence", step, "optimizer", site, "", f"{name}.step")
-
-    def _growth(self) -> float:
-        if len(self._norms) < 2:
-            return 1
-        pairs = enumerate(zip(self._norms[0], self._norms[-1], strict=True))
-        return max((b / a for i, (a, b) in pairs if a and i not in self._began_at_zero), default=1)
-
-    def verdict(self, overflowed: bool) -> Fault | None:
-        """Less evidence is needed once something has overflowed."""
-        rose = self._rise > 10
-        if self._update is None or not (rose or overflowed):
-            return None
-        grew = (growth := self._growth()) > 3
-        if not ((rose or grew) if overflowed else (grew or self._steps_high >= 3)):
-            return None
-        evidence = [
-            f"the loss rose from {self._losses[0]:.3g} to {self._losses[1]:.3g} in size"
-        ] * rose
-        evidence += [f"a weight matrix grew {growth:.3g} times within five updates"] * grew
-        cause = (
-            f"The updates overshoot: {', and '.join(evidence)}. Their gradients were finite, so "
-            "expect the same in fp32. The learning rate is too high for this loss, or a term of "
-            "the loss has no bound."
-        )
-        return replace(self._update, cause=cause)
-
-
 class Swallowing:
     """Whether 16-bit weights stay where they are although their gradients are not zero."""
 
@@ -160,10 +99,11 @@ class Swallowing:
             self._stuck_since = step
         if self.audits < 8:
             return None
-        self.audits, dtype = 0, weight.dtype
+        self.audits, dtype, name = 0, weight.dtype, names.get(id(weight), "a weight")
         cause = (
-            f"On 8 updates in a row, {share:.0%} of the entries of {names.get(id(weight), 'a weight')} "
-            f"that had a gradient did not move. They are {NAMES[dtype]}, which rounds away any update "
+            f"On 8 updates in a row, {share:.0%} of the entries of {name} "
+            f"that had a gradient did not move. They are {NAMES[dtype]}, which rounds away "
+            "any update "
             f"below about {torch.finfo(dtype).eps / 2:.1e} times the weight."
         )
         return Fault(
@@ -178,82 +118,3 @@ class Swallowing:
 
 def _sample(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)[:: max(1, tensor.numel() // _SAMPLE)]
-
-
-class Buffers:
-    """Buffers that turn non-finite, or jump. An inf that was there from the start is a mask."""
-
-    def __init__(self, ledger: Ledger, tracer: Tracer) -> None:
-        self.ledger, self.tracer = ledger, tracer
-        self.spoiled: set[str] = set()
-        self._largest: dict[tuple[int, str], tuple[float, int]] = {}  # and on how many steps seen
-        self._usual: dict[tuple[int, str], float] = {}  # of those that have jumped
-
-    def _all(self) -> Iterator[tuple[nn.Module, str, str, Tensor]]:
-        for module, name in list(self.tracer.locator.names.items()):
-            for key, buffer in vars(module)["_buffers"].items():
-                if readable(buffer):
-                    yield module, name, key, buffer
-
-    def check(self) -> list[int]:
-        """Returns the buffers' addresses."""
-        found, self.spoiled = list(self._all()), set()
-        for (module, name, key, buffer), size in zip(
-            found, sizes([f[3] for f in found]), strict=True
-        ):
-            identity: Any = id(module), key
-            largest, seen = self._largest.get(identity, (size, 0))
-            statistic = key.startswith("running_")
-            if not statistic and not math.isfinite(largest):
-                self._largest[identity] = size, 0
-                continue
-            placeholder = math.isclose(largest**2, buffer.numel(), rel_tol=1e-4)  # all ones
-            settled = not placeholder if key == "running_var" else seen > 3 and not statistic
-            label = f"{name}.{key}".lstrip(".")
-            if not math.isfinite(size):
-                self.spoiled.add(label)
-                if math.isfinite(largest) or not seen:
-                    self._report(
-                        name, buffer, f"{label} is non-finite" + " from the start" * (not seen)
-                    )
-            elif settled and module.training and size > _JUMP * largest > 0:
-                self._usual[identity] = largest
-                self._report(
-                    name,
-                    buffer,
-                    f"{label} jumped {size / largest:.2g}-fold in one step, on an outlier",
-                )
-            if size > 3 * self._usual.get(identity, math.inf):
-                self.spoiled.add(label)
-            # The memory of the largest size fades, as the buffer's own memory of a batch does.
-            self._largest[identity] = (
-                max(size, 0.9 * largest) if seen and math.isfinite(largest) else size,
-                seen + 1,
-            )
-        return [buffer.data_ptr() for *_, buffer in found]
-
-    def _report(self, module: str, buffer: Tensor, what: str) -> None:
-        if self.ledger.wrecked:
-            return
-        if origin := self.tracer.taint.origin([buffer]):
-            self.ledger.add(origin, "a buffer")
-        site = self.tracer.writers.get(buffer.data_ptr()) or self.tracer.last_in_module.get(module)
-        cause = (
-            f"{what}. Buffers are written in the forward pass, so a skipped step does not protect "
-            "them. Training may look well, while eval mode, which reads them, does not."
-        )
-        if buffer.dtype == torch.float16:
-            cause += (
-                " This one is fp16, where a variance overflows easily: use autocast, not .half()."
-            )
-        place = (site or self.tracer.locator.here())._replace(module=module)
-        self.ledger.add(
-            Fault(
-                "poisoned_buffer",
-                self.ledger.step,
-                "forward",
-                place,
-                cause,
-                operands=[describe(buffer)],
-            )
-        )

@@ -1,6 +1,7 @@
 """Follow each non-finite value from its birth, through every tensor that it reaches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from ampteach.diagnose.tensors import HALF, NAMES, extent, finite, readable
 
 _NEGATIVE_INF, _INF, _NAN = range(1, 4)
 _EPSILON_HOPS = 4
+EPSILON_OPERATORS = {"add", "clamp", "clamp_min", "clamp_max", "maximum", "_to_copy", "full"}
 _OVERWRITES = {"copy", "fill"}
 
 
@@ -43,7 +45,7 @@ class Taint:
         self.marks: WeakKeyDictionary[UntypedStorage, _Mark] = WeakKeyDictionary()
         self.epsilons: WeakKeyDictionary[UntypedStorage, tuple[Fault, int]] = WeakKeyDictionary()
 
-    def origin(self, tensors: list[Tensor]) -> Fault | None:
+    def origin(self, tensors: Sequence[Tensor]) -> Fault | None:
         """The fault behind the non-finite values in these tensors."""
         marks = [m for t in tensors if readable(t) and (m := self.marks.get(t.untyped_storage()))]
         return max(marks, key=_priority).fault if marks else None
@@ -114,6 +116,16 @@ class Taint:
                     return replace(lost[0], cause=lost[0].cause + after)
         return fault
 
+    def swallowed(self, call: Call) -> Fault | None:
+        """An overflow that this finite call has turned into 0, as a home-made norm layer can."""
+        if call.name not in ("div", "rsqrt", "reciprocal") or call.phase == "backward":
+            return None
+        divisor = call.args[call.name == "div"]
+        fault = self.origin([divisor])
+        # For 1 / (1 + exp(x)), 0 is the right answer.
+        wrong = fault and fault.kind == "overflow" and fault.op not in ("exp", "expm1", "cosh")
+        return fault if wrong and not finite(divisor) else None
+
     def follow_epsilon(self, call: Call, low: float, high: float) -> None:
         """Remember for a few operators that an epsilon was rounded away, in case that matters."""
         result = call.results[0]
@@ -133,7 +145,7 @@ def _is_layer(call: Call) -> bool:
 
 
 def _lost_epsilon(call: Call, result: Tensor, low: float, high: float) -> str | None:
-    if call.name not in ("add", "clamp", "clamp_min", "clamp_max", "maximum", "_to_copy", "full"):
+    if call.name not in EPSILON_OPERATORS:
         return None
     name = NAMES[result.dtype]
     for number in call.numbers():

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ampteach.diagnose import _torch_private as private
 from ampteach.diagnose import silent
-from ampteach.diagnose.calls import PRODUCTS, Call, Operator
+from ampteach.diagnose.calls import Call, Operator
 from ampteach.diagnose.ledger import Fault, Ledger
 from ampteach.diagnose.report import Headroom
 from ampteach.diagnose.sites import Locator, Site
-from ampteach.diagnose.taint import Taint
+from ampteach.diagnose.taint import EPSILON_OPERATORS, Taint
 from ampteach.diagnose.tensors import HALF, extent, flatten
 
 _QUEUE_CALLS, _QUEUE_BYTES = 512, 2**28
@@ -51,9 +51,9 @@ class Tracer(private.DispatchMode):
         operator = _OPERATORS.get(func) or _OPERATORS.setdefault(func, Operator(func))
         kwargs = kwargs or {}
         if operator.ignored or self.ledger.wrecked:
-            return func(*args, **kwargs)
+            return operator.call(*args, **kwargs)
         try:
-            result = func(*args, **kwargs)
+            result = operator.call(*args, **kwargs)
         except RuntimeError as error:
             if "without overflow" in str(error):
                 cause = f"A constant is beyond the range of its tensor's dtype: {error}."
@@ -74,11 +74,15 @@ class Tracer(private.DispatchMode):
             if isinstance(result, float) and math.isnan(result):
                 self._read_nan(args[0])
             return
-        caller = sys._getframe(1).f_back
-        node = private.current_node()
+        caller, node = sys._getframe(1).f_back, private.current_node()
         # With gradients on inside backward, it is a checkpoint's forward, or create_graph=True.
         in_engine = caller is None or caller.f_code is private.ENGINE_CALL
-        if in_engine or (node is not None and not torch.is_grad_enabled()):
+        backward = in_engine or (node is not None and not torch.is_grad_enabled())
+        at_once = not self._queue and reads_at_once(results[0])
+        dull = at_once and self._is_dull(operator, args, results)
+        if backward:
+            if dull and not torch.is_grad_enabled():
+                return
             # DDP copies the averaged gradients back after the last node.
             phase, number = "backward", private.node_number(node) if node else -100
             site = self._site_of(number)
@@ -91,15 +95,9 @@ class Tracer(private.DispatchMode):
             before_model = number < self._first_number and site.module is None
             phase = "input" if before_model and torch.is_grad_enabled() else "forward"
             self._note_forward(operator, args, results, site)
+        if dull:
+            return
 
-        first, taint = results[0], self.taint
-        at_once = not self._queue and reads_at_once(first)
-        if at_once and not (taint.marks or taint.epsilons):  # nearly every call ends in this block
-            if operator.harmless:
-                return
-            plain = first.dtype not in HALF and not (self.audit and operator.name in PRODUCTS)
-            if plain and all(math.isfinite(tensor.sum().item()) for tensor in results):
-                return
         ledger = self.ledger
         call = Call(
             operator,
@@ -118,9 +116,28 @@ class Tracer(private.DispatchMode):
             return
         call.versions = {id(tensor): private.version(tensor) for tensor in call.inputs()}
         self._queue.append((call, [end for tensor in results for end in torch.aminmax(tensor)]))
-        self._queued_bytes += first.nbytes
+        self._queued_bytes += results[0].nbytes
         if len(self._queue) >= _QUEUE_CALLS or self._queued_bytes >= _QUEUE_BYTES:
             self.flush()
+
+    def _is_dull(self, operator: Operator, args: Any, results: list[Tensor]) -> bool:
+        """Whether a call is finite and needs no closer look. Nearly all are."""
+        if self.taint.marks or self.taint.epsilons:
+            return False
+        half = results[0].dtype in HALF
+        if operator.harmless or (
+            operator.name == "_to_copy" and not half and args[0].dtype in HALF
+        ):
+            return True
+        if self.audit and (half or operator.product):
+            return False
+        if not half:
+            return all(math.isfinite(tensor.sum().item()) for tensor in results)
+        if operator.name in EPSILON_OPERATORS and not all(getattr(a, "ndim", 0) for a in args):
+            return False  # one operand is a constant
+        # A product that nears fp16's limit belongs in the headroom, whatever the step.
+        limit = 2.0**12 if operator.product else math.inf
+        return all(-limit < low <= high < limit for low, high in map(extent, results))
 
     def _note_forward(
         self, operator: Operator, args: Any, results: list[Tensor], site: Site
@@ -132,7 +149,7 @@ class Tracer(private.DispatchMode):
         elif operator.name == "_to_copy":
             if type(args[0]) is nn.Parameter and results[0].dtype in HALF:
                 self.cache.cast(args[0], results[0])
-        elif operator.name in PRODUCTS and self.cache.stale:
+        elif operator.product and self.cache.stale:
             self.cache.used(args, site)
         if len(self._sites) > _REMEMBERED_SITES:
             self._older_sites, self._sites = self._sites, {}
@@ -174,8 +191,10 @@ class Tracer(private.DispatchMode):
         self.taint.follow_epsilon(call, low, high)
         if not math.isfinite(peak := max(high, -low)):
             return
+        if self.taint.marks and (overflow := self.taint.swallowed(call)):
+            self.ledger.add(overflow, "a divisor, so that the result is silently 0")
         backward = call.phase == "backward"
-        if call.name in PRODUCTS or call.name == "convolution_backward":
+        if call.operator.product:
             name = call.site.module or f"line {call.site.line}"
             layer = self.headroom.get(name) or self.headroom.setdefault(name, Headroom(name))
             if backward:

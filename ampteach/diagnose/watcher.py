@@ -60,7 +60,8 @@ def _listed(given: Any, kind: type[T], name: str) -> list[T]:
     for item in items:
         if not isinstance(item, kind):
             raise UsageError(
-                f"{name} must be a torch {kind.__name__} or a list of them, got {type(item).__name__}"
+                f"{name} must be a torch {kind.__name__} or a list of them, "
+                f"got {type(item).__name__}"
             )
     return items
 
@@ -187,7 +188,9 @@ class Watcher:
         if self._find_models:
             undo.enter_context(register_module_forward_pre_hook(self._see_module))
         if self._level == "full":
-            note = "Compiled code: torch.compile, if you use it, was run eagerly. The light level keeps it."
+            note = (
+                "Compiled code: torch.compile, if used, was run eagerly. The light level keeps it."
+            )
             self._loop.ledger.notes[note] = None
 
     def _see_module(self, module: nn.Module, inputs: Any) -> None:
@@ -268,7 +271,7 @@ class Watcher:
         with self._checking():
             hopeless = loop.scaling.after_step(optimizer, not self._applied, site)
             if not self._applied:
-                loop.after_skip(optimizer, site, hopeless)
+                loop.after_skip(optimizer, site, scaler.get_scale(), hopeless)
         self._end_attempt(optimizer)
         return result
 

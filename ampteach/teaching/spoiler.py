@@ -10,7 +10,8 @@ class Folded:
     report: Report
 
     def _repr_html_(self) -> str:
-        return f"<details><summary>Show what watch found</summary>{self.report._repr_html_()}</details>"
+        inside = self.report._repr_html_()
+        return f"<details><summary>Show what watch found</summary>{inside}</details>"
 
     def __repr__(self) -> str:
         return "Folded: print the report to see what watch found."

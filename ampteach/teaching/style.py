@@ -112,7 +112,7 @@ def log_ticks(axis: Axis, base: int = 10) -> None:
     """Label an axis on which logarithms were drawn. It is far faster than a log scale."""
     low, high = sorted(axis.get_view_interval())
     if base == 10 and high - low < 2.5:
-        round_values = (1, 1.5, 2, 3, 5, 7) if high - low < 0.9 else (1, 2, 5)
+        round_values = (1, 1.5, 2, 3, 4, 5, 7) if high - low < 0.9 else (1, 2, 5)
         decades = range(math.floor(low), math.ceil(high))
         ticks = [d + math.log10(m) for d in decades for m in round_values]
         ticks = [t for t in ticks if low <= t <= high]

@@ -102,6 +102,15 @@ def test_healthy_torchvision(name, dtype):
     assert not report.findings and report.applied, report
 
 
+def test_a_cached_copy_from_no_grad_is_reported_only_where_torch_reuses_it():
+    model = loops.mlp()
+    with ampteach.watch(model) as watcher, torch.autocast("cpu"):
+        with torch.no_grad():
+            model(torch.ones(2, 8))
+        reused = not model(torch.ones(2, 8)).requires_grad
+    assert [f.kind for f in watcher.report().findings] == ["stale_weight_cache"] * reused
+
+
 @pytest.mark.cuda
 def test_on_a_gpu():
     model = loops.mlp().cuda()

@@ -123,6 +123,25 @@ def softmax_by_hand(fixed):
     return amp(around(softmax), dtype=BF16)
 
 
+@faulty("overflow", "forward", "1")
+def norm_layer_that_gives_zeros(fixed):
+    def rms_norm(h):
+        h = 3000 * (h.float() if fixed else h)
+        mean_square = (h * h).mean(-1, keepdim=True)  # here
+        return h * mean_square.rsqrt()
+
+    return amp(around(rms_norm))
+
+
+@faulty("overflow", "backward", "1")
+def gradient_too_large_for_any_scale(fixed):
+    def normalise(h):
+        h = h * (torch.arange(32)[:, None] != 3)
+        return F.normalize(h.float(), eps=0.1 if fixed else 1e-12)  # here
+
+    return amp(around(normalise))
+
+
 @faulty("lost_constant", "forward", "1")
 def mask_times_constant(fixed):
     def attend(h):
@@ -523,6 +542,7 @@ def guarded_infinities():
         x, y = data()
         weights = (1 / (torch.arange(32.0)[:, None] % 4)).nan_to_num(posinf=0)
         y[3] = math.nan
+        y = y + 1 / (1 + (200 * x[:, :1]).exp())
         assert math.isnan((torch.zeros(()) / 0).item())  # a metric with nothing to count
         return (weights * (model(x).float() - torch.where(y.isnan(), 0, y)) ** 2).mean()
 
