@@ -1,10 +1,35 @@
 """Where the data and the notebooks are: inside an installed package, or beside it in a checkout."""
 
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Literal
+
+from ampteach.errors import UsageError
+
+DATA = ("fashion_mnist", "photos", "small_resnet")
+UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def folder(name: Literal["data", "notebooks"]) -> Path:
     package = Path(__file__).resolve().parent
     installed = package / "_bundled"
     return (installed if installed.is_dir() else package.parent) / name
+
+
+def unusable(path: Path) -> UsageError:
+    state = "damaged" if path.exists() else "missing"
+    return UsageError(f"{path} is {state}; install or check out ampteach again")
+
+
+def check_data() -> None:
+    """Test every data file against its own checksums, without importing torch."""
+    for name in DATA:
+        path = folder("data") / f"{name}.npz"
+        try:
+            with zipfile.ZipFile(path) as archive:
+                whole = archive.namelist() and archive.testzip() is None
+        except UNREADABLE as error:
+            raise unusable(path) from error
+        if not whole:
+            raise unusable(path)

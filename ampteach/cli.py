@@ -10,8 +10,6 @@ from typing import NoReturn
 from ampteach import __version__, cases
 from ampteach.errors import UsageError
 
-_MOST_SEEDS = 100
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -30,17 +28,39 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     lab.add_argument("folder", nargs="?", metavar="FOLDER", help="default: ampteach-lessons")
+    lab.add_argument(
+        "--get-newer", action="store_true", help="put newer lessons beside your copies of them"
+    )
 
     verify = commands.add_parser(
         "verify",
         help="measure every claim that the lessons make",
-        epilog="Exits with 1 if a claim fails, and with 2 on bad arguments.",
+        epilog="Exits with 1 if a claim fails or two records differ, and with 2 on bad arguments.",
     )
     verify.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases.NAMES))
     verify.add_argument("--device", metavar="D", help="cpu or cuda (default: cuda if there is one)")
     verify.add_argument("--seeds", type=int, default=1, metavar="N", help="how many (default: 1)")
     verify.add_argument("--first-seed", type=int, default=0, metavar="S", help="(default: 0)")
     verify.add_argument("--json", type=Path, metavar="FILE", help="write a record of the figures")
+    verify.add_argument(
+        "--size", choices=cases.SIZES, default="small", help="full: the threads' own architectures"
+    )
+    verify.add_argument(
+        "--weights",
+        action="append",
+        default=[],
+        metavar="[CASE=]SOURCE",
+        help="at full size: torchvision, hf:OWNER/NAME or a file (default: random weights)",
+    )
+    verify.add_argument("--resolution", type=int, metavar="PX", help="at full size")
+    verify.add_argument(
+        "--compare",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="RECORD",
+        help="compare this run with a record; given two, compare them and train nothing",
+    )
 
     watch = commands.add_parser(
         "watch",
@@ -73,9 +93,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _lab(words: list[str]) -> int:
     from ampteach.lab import open_lab
 
+    get_newer = "--get-newer" in words
+    words = [word for word in words if word != "--get-newer"]
     # Not left to argparse, which would take the 9000 of `--port 9000` for the folder.
     folder = words.pop(0) if words and not words[0].startswith("-") else "ampteach-lessons"
-    return open_lab(Path(folder).expanduser(), [word for word in words if word != "--"])
+    return open_lab(Path(folder).expanduser(), [word for word in words if word != "--"], get_newer)
 
 
 def _watch(args: argparse.Namespace) -> int:
@@ -89,34 +111,13 @@ def _watch(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    names = [cases.check_name(name) for name in dict.fromkeys(args.cases or cases.NAMES)]
-    if not 1 <= args.seeds <= _MOST_SEEDS:
-        raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS}, got {args.seeds}")
-    if not 0 <= args.first_seed <= 10**9:
-        raise UsageError(f"--first-seed must be from 0 to {10**9}, got {args.first_seed}")
     if args.json is not None:
         _check_writable(args.json)
-    from ampteach.precision.device import choose_device, describe
+        if any(args.json.resolve() == record.resolve() for record in args.compare):
+            raise UsageError(f"--json would overwrite {args.json}, which --compare reads")
+    from ampteach.cases.command import verify_command
 
-    device = choose_device(args.device)
-    from ampteach.cases import evidence
-    from ampteach.cases.verify import verify
-
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
-    print(f"{describe(device)} Seeds: {', '.join(map(str, seeds))}.", flush=True)
-    results = []
-    for name in names:
-        for result in verify(cases.find(name), seeds, device):
-            print(result, flush=True)
-            results.append(result)
-    count = [result.status for result in results].count
-    print(f"{count('pass')} passed, {count('fail')} failed, {count('skip')} skipped")
-    if args.json is not None:
-        try:
-            evidence.write(args.json, evidence.record(results, seeds, device))
-        except OSError as error:
-            raise UsageError(f"cannot write {args.json}: {error.strerror}") from error
-    return 1 if count("fail") else 0
+    return verify_command(args)
 
 
 def _check_writable(path: Path) -> None:

@@ -1,48 +1,109 @@
 """`ampteach lab`: give the reader a copy of the lessons, and open it in JupyterLab."""
 
+import hashlib
 import importlib.util
+import itertools
+import json
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ampteach import bundled
 from ampteach.errors import UsageError
 
+# Says which editions of each lesson a folder was given, since an edited copy cannot show that.
+_GIVEN = ".ampteach-lessons.json"
 
-def copy_lessons(folder: Path) -> list[Path]:
-    """Copy the lessons that `folder` lacks, never over a file. Returns every lesson's path."""
+
+def copy_lessons(folder: Path, get_newer: bool = False) -> list[Path]:
+    """Copy the lessons that `folder` lacks, never over a file. Returns every lesson's path.
+
+    Says which of the others have a newer edition; with `get_newer`, puts that beside each.
+    """
     lessons = sorted(bundled.folder("notebooks").glob("*.ipynb"))
     if not lessons:
         raise UsageError(f"no lessons in {bundled.folder('notebooks')}; install ampteach again")
+    editions = {lesson: _edition(lesson) for lesson in lessons}
+    given, newer = _read_given(folder), []
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for lesson in lessons:
-            _copy_new(lesson, folder / lesson.name)
+        tempfile.TemporaryFile(dir=folder).close()  # or Jupyter could not save the reader's work
+        for lesson, edition in editions.items():
+            if edition is None:
+                raise bundled.unusable(lesson)
+            copy, known = folder / lesson.name, given.setdefault(lesson.name, [])
+            if not (_copy_new(lesson, copy) or edition in known or edition == _edition(copy)):
+                if not get_newer:
+                    newer.append(lesson.name)
+                    continue
+                print(f"The newer {lesson.name} is {_copy_beside(lesson, folder).name}")
+            if edition not in known:
+                known.append(edition)
+        _write_given(folder, given)
     except OSError as error:
-        cause = "it is not a folder" if folder.is_file() else error.strerror
+        cause = "it is not a folder" if os.path.isfile(folder) else error.strerror
         raise UsageError(f"cannot put the lessons in {folder}: {cause}; name another") from error
+    if newer:
+        quoted = f'"{folder}"' if os.name == "nt" else shlex.quote(str(folder))
+        print(f"There is a newer edition of {', '.join(newer)}. Your copies are untouched.")
+        print(f"To get it beside yours, run: ampteach lab {quoted} --get-newer")
     return [folder / lesson.name for lesson in lessons]
 
 
-def _copy_new(source: Path, target: Path) -> None:
+def _edition(notebook: Path) -> str | None:
+    """A digest of the cells' text, which running them does not change. None if it is unreadable."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        sources = ["".join(cell["source"]) for cell in json.loads(notebook.read_bytes())["cells"]]
+        return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
+    return None
+
+
+def _read_given(folder: Path) -> dict[str, list[str]]:
+    """Without a readable file, the worst outcome is one notice too many."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        editions = json.loads((folder / _GIVEN).read_bytes())["editions"]
+        return {name: list(known) for name, known in editions.items()}
+    return {}
+
+
+def _write_given(folder: Path, given: dict[str, list[str]]) -> None:
+    partial = folder / f"{_GIVEN}.{os.getpid()}"
+    try:
+        partial.write_text(json.dumps({"format_version": 1, "editions": given}, indent=1), "utf-8")
+        partial.replace(folder / _GIVEN)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _copy_beside(source: Path, folder: Path) -> Path:
+    names = (f"{source.stem}.new{n if n > 1 else ''}.ipynb" for n in itertools.count(1))
+    return next(folder / name for name in names if _copy_new(source, folder / name))
+
+
+def _copy_new(source: Path, target: Path) -> bool:
     try:
         file = target.open("xb")
     except FileExistsError:
-        return
+        return False
     try:
         with file:
             file.write(source.read_bytes())
     except BaseException:
         target.unlink()  # half a lesson would pass for the reader's own work ever after
         raise
+    return True
 
 
-def open_lab(folder: Path, options: Sequence[str]) -> int:
+def open_lab(folder: Path, options: Sequence[str], get_newer: bool = False) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
         raise UsageError("JupyterLab is not installed; run: python -m pip install jupyterlab")
-    first = copy_lessons(folder)[0]
+    bundled.check_data()
+    first = copy_lessons(folder, get_newer)[0]
     print(f"Your copy of the lessons is in {folder.resolve()}", flush=True)
     landing = f"--LabApp.default_url=/lab/tree/{first.name}"
     if any("default_url" in option for option in options):

@@ -1,6 +1,7 @@
 """One bad image poisons BatchNorm's running statistics: training recovers, evaluation is NaN."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +9,12 @@ from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Settings, Steps, Variant
+from ampteach.cases.declaration import Case, Claim, Settings, Steps, Task, Variant
 from ampteach.cases.measures import learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number
 from ampteach.errors import UsageError
 from ampteach.precision.device import autocast
-from ampteach.training.data import Batch, Device, fashion_batches
+from ampteach.training.data import Batch, Device, fashion_batches, fashion_stream, on_device
 from ampteach.training.evaluate import evaluate
 from ampteach.training.models import batchnorms, seeded, small_bn_net
 from ampteach.training.record import Run, all_finite
@@ -33,15 +34,19 @@ def batches_with_outlier(
     device: Device = "cpu",
 ) -> list[Batch]:
     """Batches with pixels from 0 to 1, but for one image whose brightest pixel is `outlier`."""
+    return list(on_device(_stream(steps, outlier_step, outlier, seed), device))
+
+
+def _stream(steps: int, outlier_step: int, outlier: float, seed: int) -> Iterator[Batch]:
     if not 0 <= outlier_step < steps:
         raise UsageError(
             f"outlier_step must be below steps ({steps}), got {outlier_step}; "
             "for a run with no bad image, set outlier=1 as well"
         )
-    batches = fashion_batches(steps, seed, device)
-    image = batches[outlier_step][0][0]
-    image *= outlier / image.max()
-    return batches
+    for step, (images, labels) in enumerate(fashion_stream(steps, seed)):
+        if step == outlier_step:
+            images[0] *= outlier / images[0].max()
+        yield images, labels
 
 
 def running_variances(model: nn.Module) -> Tensor:
@@ -69,16 +74,28 @@ def _cast_to_weights(block: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].to(next(block.parameters()).dtype)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    batches = batches_with_outlier(s.steps, s.outlier_step, s.outlier, seed, device)
+def _both_modes(s: Settings, model: nn.Module) -> dict[str, float]:
+    in_training = evaluate(model, training_mode=True)["accuracy"]
+    return evaluate(model) | {"training_mode_accuracy": in_training}
+
+
+SMALL = Task(
+    model=lambda s, seed: new_model(seed),
+    batches=lambda s, seed: _stream(s.steps, s.outlier_step, s.outlier, seed),
+    evaluate=_both_modes,
+)
+
+
+def train(s: Settings, seed: int, device: torch.device, task: Task = SMALL) -> Steps:
     dtype = torch.float16 if s.precision == "half" else torch.float32
-    model = new_model(seed, device).to(dtype)
+    model = task.model(s, seed).to(device, dtype)
+    first, second, *_ = model.children()
     for layer in batchnorms(model):
         layer.momentum = 1.0 if s.remedy == "side_statistics" else s.momentum
     if s.remedy in ("island", "island+guard"):
-        fixes.fp32_island(model[0].float())
+        fixes.fp32_island(first.float())
         if s.precision == "half":  # no autocast to cast the island's output back
-            model[1].register_forward_pre_hook(_cast_to_weights)
+            second.register_forward_pre_hook(_cast_to_weights)
     if s.remedy in ("guard", "island+guard", "nan_guard"):
         fixes.BatchNormGuard(model, max_jump=math.inf if s.remedy == "nan_guard" else 100)
     side = _SideStatistics(model, s.momentum) if s.remedy == "side_statistics" else None
@@ -87,7 +104,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
     # GradScaler refuses fp16 weights, so a .half() model has none.
     scaler = torch.amp.GradScaler(device.type, enabled=s.precision == "fp16")
     run = Run(model, optimizer)
-    for images, labels in batches:
+    for images, labels in on_device(task.batches(s, seed), device):
         optimizer.zero_grad()
         with autocast(device, s.precision):
             loss = F.cross_entropy(model(images.to(dtype)), labels)
@@ -101,8 +118,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
     if s.remedy == "recalibrate" and all_finite(model.parameters()):
         clean = fashion_batches(20, seed + 1, device)
         fixes.recalibrate_batchnorm(model, (images.to(dtype) for images, _ in clean))
-    run.metrics = evaluate(model)
-    run.metrics["training_mode_accuracy"] = evaluate(model, training_mode=True)["accuracy"]
+    run.metrics = task.evaluate(s, model)
 
 
 def outcome(run: Run) -> str:
@@ -117,14 +133,14 @@ def outcome(run: Run) -> str:
     return f"The running statistics are usable: {both}."
 
 
-def _poisoned_channels(run: Run) -> int | None:
+def poisoned_channels(run: Run) -> int | None:
     """Channels with a non-finite running variance; None if the weights are non-finite too."""
     if not all_finite(run.model.parameters()):
         return None
     return int((~running_variances(run.model).isfinite()).sum())
 
 
-_POISONED = "channels with non-finite variance, the weights being finite"
+POISONED = "channels with non-finite variance, the weights being finite"
 _OUTLIERS = (1, 16, 64, 255, 1023, 4095, 16383, 32767, 65000)
 _REMEDIES = (
     "none",
@@ -166,8 +182,8 @@ CASE = Case(
         Claim(
             "broken_poisons_buffers",
             "one bad image leaves the statistics non-finite",
-            _POISONED,
-            lambda runs: _poisoned_channels(runs("broken")),
+            POISONED,
+            lambda runs: poisoned_channels(runs("broken")),
             low=1,
         ),
         learns("fixed", "with the guard, the model works in eval mode", 0.7),
@@ -184,8 +200,8 @@ CASE = Case(
         Claim(
             "island_hides_the_nan",
             "an fp32 island removes the NaN",
-            _POISONED,
-            lambda runs: _poisoned_channels(runs("island")),
+            POISONED,
+            lambda runs: poisoned_channels(runs("island")),
             high=0,
         ),
         learns_nothing("island", "but leaves the model useless in eval mode"),
@@ -195,15 +211,15 @@ CASE = Case(
         Claim(
             "half_overflows_statistics",
             "with .half(), a 14-bit image overflows the statistics themselves",
-            _POISONED,
-            lambda runs: _poisoned_channels(runs("half")),
+            POISONED,
+            lambda runs: poisoned_channels(runs("half")),
             low=1,
         ),
         Claim(
             "autocast_keeps_statistics",
             "under autocast the same image leaves them finite",
-            _POISONED,
-            lambda runs: _poisoned_channels(runs("broken", outlier=16383)),
+            POISONED,
+            lambda runs: poisoned_channels(runs("broken", outlier=16383)),
             high=0,
         ),
     ),

@@ -1,18 +1,29 @@
 """What a case declares, once, for `run`, `verify`, the widgets and the tests."""
 
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
+from torch import nn
 
 from ampteach.cases.parameters import Parameter
 from ampteach.errors import unknown
+from ampteach.training.data import Batch
 from ampteach.training.record import Run
 
 Settings = SimpleNamespace
 Steps = Generator[Run, None, None]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a case trains, which is all that its two sizes differ in. All is made on the CPU."""
+
+    model: Callable[[Settings, int], nn.Module]
+    batches: Callable[[Settings, int], Iterable[Batch]]
+    evaluate: Callable[[Settings, nn.Module], dict[str, float]]
 
 
 class Runs(Protocol):
@@ -29,7 +40,8 @@ class Claim:
     """A statement that holds for a seed if `measure` gives a figure from `low` to `high`.
 
     None and NaN never hold, so a claim about NaN counts something instead. A claim must hold on
-    nine seeds in ten; one marked `usually`, whose text says so, on more than half.
+    nine seeds in ten; one marked `usually`, whose text says so, on more than half. At full size,
+    `weights` says which kind it is about; with the other kind it is skipped.
     """
 
     name: str
@@ -39,6 +51,7 @@ class Claim:
     low: float = -float("inf")
     high: float = float("inf")
     usually: bool = False
+    weights: Literal["any", "pre-trained", "random"] = "any"
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,9 @@ class Case:
     train: Callable[[Settings, int, torch.device], Steps]
     outcome: Callable[[Run], str]
     claims: tuple[Claim, ...]
+    size: str = "small"
+    on_cpu: Mapping[str, Any] = field(default_factory=dict)  # cheaper defaults
+    build: Callable[[Settings, int], object] | None = None  # raises if weights cannot be had
 
     def parameter(self, name: str) -> Parameter:
         for parameter in self.parameters:
@@ -68,10 +84,14 @@ class Case:
                 return parameter
         raise unknown(f"{self.name} parameter", name, (p.name for p in self.parameters))
 
-    def settings(self, variant: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    def settings(
+        self, variant: str, changes: Mapping[str, Any], device: torch.device
+    ) -> dict[str, Any]:
         """Every parameter's checked value: its default, then the variant's, then `changes`."""
         if not isinstance(variant, str) or variant not in self.variants:
             raise unknown(f"{self.name} variant", variant, self.variants)
         values = {parameter.name: parameter.default for parameter in self.parameters}
+        if device.type == "cpu":
+            values |= self.on_cpu
         values |= {**self.variants[variant].changes, **changes}
         return {name: self.parameter(name).check(value) for name, value in values.items()}

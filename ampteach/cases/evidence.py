@@ -14,13 +14,14 @@ import torch
 import torchvision
 
 import ampteach
+from ampteach.cases.records import FORMAT_VERSION
 from ampteach.cases.verify import Result
 from ampteach.precision.device import device_name
 
-FORMAT_VERSION = 1
 
-
-def record(results: Sequence[Result], seeds: Sequence[int], device: torch.device) -> dict[str, Any]:
+def record(
+    results: Sequence[Result], seeds: Sequence[int], device: torch.device, size: str = "small"
+) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -36,6 +37,7 @@ def record(results: Sequence[Result], seeds: Sequence[int], device: torch.device
             "torchvision": torchvision.__version__,
             "numpy": numpy.__version__,
         },
+        "size": size,
         "seeds": list(seeds),
         "passed": all(result.status != "fail" for result in results),
         "claims": [_claim(result) for result in results],
@@ -57,6 +59,7 @@ def _claim(result: Result) -> dict[str, Any]:
         "needed": result.needed,
         "status": result.status,
         "note": result.note,
+        "set_up": result.set_up,
     }
 
 

@@ -6,14 +6,15 @@ from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Task, Variant
 from ampteach.cases.measures import explodes, learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number
 from ampteach.precision.device import autocast
-from ampteach.training.data import Device, fashion_batches, load
+from ampteach.training.data import Device, fashion_batches, fashion_stream, load, on_device
 from ampteach.training.evaluate import evaluate
 from ampteach.training.models import batchnorms, seeded, small_resnet
 from ampteach.training.record import Run
+from ampteach.training.scenes import IGNORE
 from ampteach.training.sharpness import sharpness, stability_bound
 
 MOMENTUM = 0.9
@@ -33,27 +34,34 @@ def gains(model: nn.Module) -> list[Tensor]:
     return [(s["weight"] / (s["running_var"] + eps).sqrt()).abs().cpu() for s, eps in states]
 
 
-def _prepare(frozen: int, rescale: bool, seed: int, device: torch.device) -> nn.Module:
-    model = pretrained_model(seed)
-    if rescale:
-        fixes.rescale_filters(model, fashion_batches(1, seed)[0][0])
-    for layer in batchnorms(model)[:frozen]:
+_SMALL = Task(
+    model=lambda s, seed: pretrained_model(seed),
+    batches=lambda s, seed: fashion_stream(s.steps, seed),
+    evaluate=lambda s, model: evaluate(model),
+)
+
+
+def _prepare(s: Settings, seed: int, device: torch.device, task: Task) -> nn.Module:
+    model = task.model(s, seed)
+    if s.rescale:
+        fixes.rescale_filters(model, next(iter(task.batches(s, seed)))[0])
+    for layer in batchnorms(model)[: s.frozen]:
         fixes.freeze_batchnorm(layer)
     return model.to(device)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    model = _prepare(s.frozen, s.rescale, seed, device)
+def train(s: Settings, seed: int, device: torch.device, task: Task = _SMALL) -> Steps:
+    model = _prepare(s, seed, device, task)
     optimizer = torch.optim.SGD(
         model.parameters(), s.lr, MOMENTUM, weight_decay=5e-4, nesterov=True
     )
     scaler = torch.amp.GradScaler(device.type, enabled=s.precision in ("fp16", "fp32+scaler"))
     run = Run(model, optimizer)
-    for step, (images, labels) in enumerate(fashion_batches(s.steps, seed, device)):
+    for step, (images, labels) in enumerate(on_device(task.batches(s, seed), device)):
         optimizer.param_groups[0]["lr"] = s.lr * min(1, (step + 1) / max(s.warmup, 1))
         optimizer.zero_grad()
         with autocast(device, s.precision):
-            loss = F.cross_entropy(model(images), labels)
+            loss = F.cross_entropy(model(images), labels, ignore_index=IGNORE)
         scaler.scale(loss).backward()
         if s.clip:
             scaler.unscale_(optimizer)
@@ -62,7 +70,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
         scaler.update()
         run.record(loss, scaler)
         yield run
-    run.metrics = evaluate(model)
+    run.metrics = task.evaluate(s, model)
 
 
 def outcome(run: Run) -> str:
@@ -79,7 +87,7 @@ def outcome(run: Run) -> str:
 
 
 def _sharpness_over_bound(runs: Runs, rescale: bool) -> float:
-    model = _prepare(10, rescale, runs.seed, runs.device)
+    model = _prepare(Settings(frozen=10, rescale=rescale, steps=1), runs.seed, runs.device, _SMALL)
     batch = fashion_batches(1, runs.seed, runs.device)[0]
     return sharpness(model, batch) / stability_bound(0.01, MOMENTUM)
 

@@ -1,6 +1,7 @@
 """A GradScaler built inside the step never backs off, so no update is ever applied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +14,19 @@ from ampteach.cases.measures import loss_left, skipped
 from ampteach.cases.parameters import Choice, Number, show
 from ampteach.precision.conditions import conditions
 from ampteach.precision.device import autocast
-from ampteach.training.data import Device, photo_batches, photo_held_out
+from ampteach.training.data import (
+    Batch,
+    Device,
+    on_device,
+    photo_batches,
+    photo_held_out,
+    photo_stream,
+)
 from ampteach.training.gradients import collect_gradients
 from ampteach.training.models import SmallVGG, seeded, upscaler
 from ampteach.training.record import Run
 
-_DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mse": F.mse_loss,
     "l1": F.l1_loss,
     "frobenius": lambda a, b: torch.linalg.vector_norm(a - b),
@@ -38,7 +46,7 @@ class PerceptualLoss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         pairs = zip(self.vgg(output), self.vgg(target), strict=True)
-        return torch.stack([_DISTANCES[self.kind](a, b) for a, b in pairs]).sum()
+        return torch.stack([DISTANCES[self.kind](a, b) for a, b in pairs]).sum()
 
 
 def new_generator(seed: int = 0, device: Device = "cpu") -> nn.Sequential:
@@ -86,13 +94,43 @@ def first_overflow(
     raise RuntimeError("no gradient overflows at any scale up to 2^39")
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    generator, perceptual = new_generator(seed, device), PerceptualLoss(s.loss).to(device)
+@dataclass(frozen=True)
+class SetUp:
+    """What the two sizes differ in. The loss and the optimizer are part of it, unlike in `Task`."""
+
+    generator: nn.Module
+    perceptual: nn.Module
+    optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+    batches: Iterable[Batch]
+    held_out: Batch
+
+
+def _small(s: Settings, seed: int) -> SetUp:
+    return SetUp(
+        new_generator(seed),
+        PerceptualLoss(s.loss),
+        lambda weights: torch.optim.Adam(weights, lr=2e-3),
+        photo_stream(s.steps, seed),
+        photo_held_out(),
+    )
+
+
+def train(
+    s: Settings, seed: int, device: torch.device, build: Callable[[Settings, int], SetUp] = _small
+) -> Steps:
+    set_up = build(s, seed)
+    generator, perceptual = set_up.generator.to(device), set_up.perceptual.to(device)
     if s.vgg_fp32:
         fixes.fp32_island(perceptual)
-    optimizer = torch.optim.Adam(generator.parameters(), lr=2e-3)
+
+    @torch.no_grad()
+    def evaluate() -> float:
+        low, high = (images.to(device) for images in set_up.held_out)
+        return perceptual(generator(low), high).item()
+
+    optimizer, untrained = set_up.optimizer(generator.parameters()), evaluate()
     run = Run(generator, optimizer)
-    for step, (low, high) in enumerate(photo_batches(s.steps, seed, device)):
+    for step, (low, high) in enumerate(on_device(set_up.batches, device)):
         if step == 0 or s.scaler == "rebuilt":
             scaler = torch.amp.GradScaler(
                 device.type, s.init_scale, backoff_factor=s.backoff, enabled=s.precision == "fp16"
@@ -105,10 +143,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
         scaler.update()
         run.record(loss, scaler)
         yield run
-    run.metrics = {
-        "eval_loss": held_out_loss(generator, s.loss),
-        "untrained_eval_loss": held_out_loss(new_generator(seed, device), s.loss),
-    }
+    run.metrics = {"eval_loss": evaluate(), "untrained_eval_loss": untrained}
 
 
 def outcome(run: Run) -> str:
@@ -127,7 +162,7 @@ def _vgg_overflows(runs: Runs) -> int:
     return sum(not g.isfinite().all() for name, g in gradients.items() if name.startswith("vgg"))
 
 
-_LOSS = Choice("loss", "distance between features", tuple(_DISTANCES))
+_LOSS = Choice("loss", "distance between features", tuple(DISTANCES))
 _SCALES = tuple(2.0**e for e in (-24, -20, -16, -12, -8, -4, 0, 4, *range(6, 19), 20, 24))
 
 CASE = Case(

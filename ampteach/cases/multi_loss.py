@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from ampteach import fixes
 from ampteach.cases import parameters
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Task, Variant
 from ampteach.cases.measures import explodes, learns, learns_nothing
 from ampteach.cases.parameters import Choice, Number, show
 from ampteach.precision.device import autocast
-from ampteach.training.data import Device, fashion_batches
+from ampteach.training.data import Device, fashion_batches, fashion_stream, on_device
 from ampteach.training.evaluate import evaluate
 from ampteach.training.models import SmallAlexNet, seeded
 from ampteach.training.record import Run, all_finite
@@ -48,14 +48,21 @@ def _mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    model = new_model(seed, device)
-    shared = [*model.conv2.parameters(), *model.conv3.parameters()]
+SMALL = Task(
+    model=lambda s, seed: new_model(seed),
+    batches=lambda s, seed: fashion_stream(s.steps, seed),
+    evaluate=lambda s, model: evaluate(model),
+)
+
+
+def train(s: Settings, seed: int, device: torch.device, task: Task = SMALL) -> Steps:
+    model = task.model(s, seed).to(device)
+    shared = [p for name in ("conv2", "conv3") for p in model.get_submodule(name).parameters()]
     optimizer = torch.optim.SGD(model.parameters(), s.lr, momentum=0.9, weight_decay=1e-4)
     second = torch.optim.SGD(shared, s.lr / 10, momentum=0.9, weight_decay=1e-4)
     scaler = torch.amp.GradScaler(device.type, enabled=s.precision == "fp16")
     run = Run(model, optimizer)
-    for images, labels in fashion_batches(s.steps, seed, device):
+    for images, labels in on_device(task.batches(s, seed), device):
         optimizer.zero_grad()
         with autocast(device, s.precision):
             logits, features = model(images)
@@ -80,7 +87,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
         scaler.update()
         run.record(loss, scaler, main=main, contrastive=contrastive)
         yield run
-    run.metrics = evaluate(model)
+    run.metrics = task.evaluate(s, model)
 
 
 def outcome(run: Run) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +79,26 @@ class Choice:
         return show(value)
 
 
-Parameter = Number | Choice
+@dataclass(frozen=True)
+class Weights:
+    """Where pre-trained weights come from. None leaves them random."""
+
+    name: str = "weights"
+    meaning: str = 'None, "torchvision", "hf:OWNER/NAME" or a file'
+    default: None = None
+    stops: tuple[()] = ()
+
+    def check(self, value: Any) -> str | None:
+        source = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if source is not None and not (isinstance(source, str) and source):
+            raise UsageError(f"{self.name} must be {self.meaning}, got {_got(value)}")
+        return source
+
+    def label(self, value: Any) -> str:
+        return value or "random"
+
+
+Parameter = Number | Choice | Weights
 
 SEED = Number("seed", "seeds the initial weights and the batches", 0, 0, 2**32 - 1)
 

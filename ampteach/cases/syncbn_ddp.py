@@ -1,7 +1,7 @@
 """A NaN loss on two ranks with one crop each, where one rank with both crops has none."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ampteach.cases import parameters
 from ampteach.cases import syncbn_probes as probes
-from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
+from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Task, Variant
 from ampteach.cases.measures import learns, skipped
 from ampteach.cases.parameters import Choice, Number
 from ampteach.precision.device import autocast
@@ -22,7 +22,7 @@ from ampteach.training.segmentation import evaluate, new_model, segmentation_los
 
 
 def _steps(
-    model: nn.Module, batches: list[Batch], s: Settings, device: torch.device, average: bool
+    model: nn.Module, batches: Iterable[Batch], s: Settings, device: torch.device, average: bool
 ) -> Iterator[Run]:
     optimizer = torch.optim.SGD(model.parameters(), s.lr, momentum=0.9)
     # Low enough for no start-up skips, which would set two otherwise equal runs apart.
@@ -42,23 +42,33 @@ def _steps(
 
 
 def _one_rank(
-    rank: int, device: torch.device, s: Settings, seed: int, batches: list[Batch]
+    rank: int, device: torch.device, s: Settings, model: nn.Module, batches: Iterable[Batch]
 ) -> Generator[dict[str, Any], None, dict[str, Tensor]]:
-    model = wrap(new_model(seed, device), s.batchnorm)
-    own = [(images[rank : rank + 1], labels[rank : rank + 1]) for images, labels in batches]
+    model = wrap(model.to(device), s.batchnorm)
+    own = ((images[rank : rank + 1], labels[rank : rank + 1]) for images, labels in batches)
     for run in _steps(model, own, s, device, average=True):
         yield {key: values[-1] for key, values in run.history.items()}
     return model.get_submodule("module").state_dict()
 
 
-def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    batches, model = scene_batches(s.steps, s.unlabelled, seed), new_model(seed, device)
+_SMALL = Task(
+    model=lambda s, seed: new_model(seed),
+    batches=lambda s, seed: scene_batches(s.steps, s.unlabelled, seed),
+    evaluate=lambda s, model: evaluate(model),
+)
+
+
+def train(
+    s: Settings, seed: int, device: torch.device, task: Task = _SMALL, timeout: float = 30
+) -> Steps:
+    batches, model = task.batches(s, seed), task.model(s, seed).to(device)
     if s.layout == "1x2":
         for run in _steps(model, batches, s, device, average=False):
             yield run
     else:
         autocast(device, s.precision)  # refuses bf16 here, rather than on the ranks
-        run, stream = Run(model), stream_from_ranks(_one_rank, s, seed, batches, device=device)
+        run = Run(model)
+        stream = stream_from_ranks(_one_rank, s, model, batches, device=device, timeout=timeout)
         try:
             while True:
                 for key, value in next(stream).items():
@@ -68,7 +78,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
             model.load_state_dict(stop.value[0])
         finally:
             stream.close()
-    run.metrics = evaluate(model)
+    run.metrics = task.evaluate(s, model)
 
 
 def outcome(run: Run) -> str:
@@ -79,14 +89,14 @@ def outcome(run: Run) -> str:
     )
 
 
-def _nan_losses(variant: str, text: str, **bounds: Any) -> Claim:
+def nan_losses(variant: str, text: str, **bounds: Any) -> Claim:
     def measure(runs: Runs) -> int:
         return sum(not math.isfinite(loss) for loss in runs(variant).history["loss"])
 
     return Claim(f"{variant}_nan_losses", text, "non-finite losses", measure, **bounds)
 
 
-def _against_one_rank(variant: str, text: str, **bounds: Any) -> Claim:
+def against_one_rank(variant: str, text: str, **bounds: Any) -> Claim:
     def measure(runs: Runs) -> float:
         return runs(variant).metrics["eval_loss"] / runs("one_rank").metrics["eval_loss"]
 
@@ -127,15 +137,15 @@ CASE = Case(
     train=train,
     outcome=outcome,
     claims=(
-        _nan_losses("broken", "a crop with no labels makes the loss NaN with 2 x 1", low=1),
-        _nan_losses("one_rank", "the same data gives no NaN with 1 x 2", high=0),
-        _nan_losses("fixed", "nor with 2 x 1 and the global mean", high=0),
-        _against_one_rank("fixed", "which matches 1 x 2", low=0.98, high=1.02),
+        nan_losses("broken", "a crop with no labels makes the loss NaN with 2 x 1", low=1),
+        nan_losses("one_rank", "the same data gives no NaN with 1 x 2", high=0),
+        nan_losses("fixed", "nor with 2 x 1 and the global mean", high=0),
+        against_one_rank("fixed", "which matches 1 x 2", low=0.98, high=1.02),
         learns("fixed", "and learns", 0.8),
-        _nan_losses("fp32", "the NaN is there in fp32 too", low=1),
+        nan_losses("fp32", "the NaN is there in fp32 too", low=1),
         skipped("broken", "with the stock loss the gradients stay finite", high=0),
         skipped("by_hand", "with a masked mean written by hand they do not", low=1),
-        _against_one_rank(
+        against_one_rank(
             "unsynced",
             "without synchronised BatchNorm the loss is higher",
             low=1.05,

@@ -1,14 +1,15 @@
 """Measure every claim of a case over several seeds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ampteach.cases.declaration import Case, Claim
-from ampteach.cases.runner import train
+from ampteach.bundled import check_data
+from ampteach.cases.declaration import Case, Claim, Settings
+from ampteach.cases.runner import set_up, train
 from ampteach.errors import UnsupportedError
 from ampteach.precision.conditions import conditions
 from ampteach.training.record import Run
@@ -17,12 +18,15 @@ from ampteach.training.record import Run
 class SeedRuns:
     """The runs of one case for one seed, each trained when a claim first asks for it."""
 
-    def __init__(self, case: Case, seed: int, device: torch.device) -> None:
-        self.case, self.seed, self.device = case, seed, device
+    def __init__(
+        self, case: Case, seed: int, device: torch.device, changes: Mapping[str, Any]
+    ) -> None:
+        self.case, self.seed, self.device, self.changes = case, seed, device, changes
         self._done: dict[tuple[Any, ...], Run] = {}
 
     def __call__(self, variant: str, **parameters: Any) -> Run:
-        key = tuple(self.case.settings(variant, parameters).values())
+        parameters = {**self.changes, **parameters}
+        key = tuple(self.case.settings(variant, parameters, self.device).values())
         if key not in self._done:
             self._done[key] = train(self.case, variant, parameters, self.seed, self.device)
         return self._done[key]
@@ -37,6 +41,7 @@ class Result:
     figures: list[float | None] = field(default_factory=list)
     note: str = ""
     skipped: bool = False
+    set_up: str = ""
 
     @property
     def held(self) -> int:
@@ -55,6 +60,7 @@ class Result:
 
     def __str__(self) -> str:
         head = f"{self.status.upper()}  {self.case}: {self.claim.text}"
+        head += f" [{self.set_up}]" if self.set_up else ""
         if self.note:
             return f"{head}\n      {self.note}"
         limits = (("at least", self.claim.low), ("at most", self.claim.high))
@@ -64,18 +70,41 @@ class Result:
         return f"{head}\n      {self.claim.figure}: {figures} ({wanted or 'any'}; {tally})"
 
 
-def verify(case: Case, seeds: Sequence[int], device: torch.device) -> Iterator[Result]:
+def check_ready(case: Case, changes: Mapping[str, Any], device: torch.device) -> None:
+    """Raise now for bad settings, data or weights, rather than after other cases have trained."""
+    check_data()
+    settings = case.settings("broken", changes, device)
+    if case.build is not None:
+        case.build(Settings(**settings), 0)
+
+
+def verify(
+    case: Case, seeds: Sequence[int], device: torch.device, changes: Mapping[str, Any] | None = None
+) -> Iterator[Result]:
     """Yield each claim's result as soon as it is known. A claim that raises fails; the rest run."""
-    all_runs = [SeedRuns(case, seed, device) for seed in seeds]
-    for claim in case.claims:
-        result = Result(case.name, claim)
-        try:
-            with conditions(device):
-                for runs in all_runs:
-                    figure = claim.measure(runs)
-                    result.figures.append(None if figure is None else float(figure))
-        except UnsupportedError as error:
-            result.note, result.skipped = str(error), True
-        except Exception as error:
-            result.note = f"{type(error).__name__}: {error}"
-        yield result
+    settings = case.settings("broken", changes or {}, device)
+    kind = "pre-trained" if settings.get("weights") else "random"
+    results = [Result(case.name, claim, set_up=set_up(settings)) for claim in case.claims]
+    for result in results:
+        if result.claim.weights not in ("any", kind):
+            way_out = "name some with --weights" if kind == "random" else "leave out --weights"
+            result.note = f"this is about {result.claim.weights} weights; {way_out}"
+            result.skipped = True
+    for seed in seeds:  # outermost, so that only one seed's models are kept at a time
+        runs = SeedRuns(case, seed, device, changes or {})
+        for result in results:
+            if not result.note:
+                _measure(result, runs)
+            if seed == seeds[-1]:
+                yield result
+
+
+def _measure(result: Result, runs: SeedRuns) -> None:
+    try:
+        with conditions(runs.device, one_thread=runs.case.size == "small"):
+            figure = result.claim.measure(runs)
+        result.figures.append(None if figure is None else float(figure))
+    except UnsupportedError as error:
+        result.note, result.skipped = str(error), True
+    except Exception as error:
+        result.note = f"{type(error).__name__}: {error}"

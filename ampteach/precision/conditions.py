@@ -10,14 +10,13 @@ from ampteach.precision.emulation import emulate_cuda
 
 
 @contextmanager
-def conditions(device: torch.device) -> Iterator[None]:
+def conditions(device: torch.device, one_thread: bool = True) -> Iterator[None]:
     """What every run and measurement relies on, whatever the caller has switched on or off."""
     with ExitStack() as stack:
         stack.enter_context(turn_off_tf32() if device.type == "cuda" else emulate_cuda())
-        # The models are too small to gain from more threads, and with one the figures do not
-        # depend on the number of cores.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        if one_thread:  # small models gain nothing from more, and give the same figures anywhere
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if torch.is_autocast_enabled(device.type):

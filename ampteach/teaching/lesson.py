@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
+from typing import Any
 
 import torch
 
+from ampteach.bundled import check_data
 from ampteach.cases.runner import run
 from ampteach.errors import UnsupportedError
 from ampteach.precision.conditions import conditions
 from ampteach.precision.device import autocast, choose_device, describe, turn_off_tf32
 from ampteach.teaching.tables import Table
-from ampteach.training.data import load
 from ampteach.training.ranks import placement
 from ampteach.training.record import Run
 
@@ -30,12 +31,14 @@ def start(device: str | None = None) -> torch.device:
     return chosen
 
 
-def controls(case: str, *variants: str, device: torch.device, seed: int = 0) -> dict[str, Run]:
+def controls(
+    case: str, *variants: str, device: torch.device, seed: int = 0, **parameters: Any
+) -> dict[str, Run]:
     """`ampteach.run` for each variant. One that the device cannot run is left out, with a note."""
     runs = {}
     for variant in variants:
         try:
-            runs[variant] = run(case, variant, seed, device)
+            runs[variant] = run(case, variant, seed, device, **parameters)
         except UnsupportedError as error:
             print(f"Skipping the {variant} control: {error}.")
     return runs
@@ -45,8 +48,7 @@ def check_set_up(device: torch.device) -> Table:
     """Try everything that the lessons rely on. What fails is reported in its row, not raised."""
 
     def data() -> str:
-        for name in ("fashion_mnist", "photos", "small_resnet"):
-            load(name)
+        check_data()
         return "Fashion-MNIST, four photographs and a checkpoint"
 
     def overflow() -> str:

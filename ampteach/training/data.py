@@ -1,9 +1,7 @@
 """The bundled data, as seeded batches. They are drawn on the CPU, so all devices get the same."""
 
 import functools
-import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -11,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ampteach import bundled
-from ampteach.errors import UsageError
 
 Batch = tuple[Tensor, Tensor]
 Device = torch.device | str
@@ -29,9 +26,8 @@ def load(name: str) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file, np.load(file) as arrays:
             return {key: torch.from_numpy(arrays[key]) for key in arrays.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        state = "damaged" if path.exists() else "missing"
-        raise UsageError(f"{path} is {state}; install or check out ampteach again") from error
+    except bundled.UNREADABLE as error:
+        raise bundled.unusable(path) from error
 
 
 @functools.cache
@@ -42,12 +38,21 @@ def fashion(split: str) -> Batch:
     return images, arrays[f"{split}_labels"].long()
 
 
-def fashion_batches(steps: int, seed: int = 0, device: Device = "cpu") -> list[Batch]:
-    """One batch of 32 training images and their labels for each step."""
+def on_device(batches: Iterable[Batch], device: Device) -> Iterator[Batch]:
+    return ((inputs.to(device), targets.to(device)) for inputs, targets in batches)
+
+
+def fashion_stream(steps: int, seed: int) -> Iterator[Batch]:
     images, labels = fashion("train")
     generator = torch.Generator().manual_seed(seed)
-    picks = torch.randint(len(images), (steps, 32), generator=generator)
-    return [(images[pick].to(device), labels[pick].to(device)) for pick in picks]
+    for _ in range(steps):
+        pick = torch.randint(len(images), (32,), generator=generator)
+        yield images[pick], labels[pick]
+
+
+def fashion_batches(steps: int, seed: int = 0, device: Device = "cpu") -> list[Batch]:
+    """One batch of 32 training images and their labels for each step."""
+    return list(on_device(fashion_stream(steps, seed), device))
 
 
 def fashion_held_out(device: Device = "cpu") -> Batch:
@@ -72,22 +77,25 @@ def photo_crops(
     return torch.stack(crops)
 
 
-def _low_and_high(high: Tensor, device: Device) -> Batch:
-    return F.avg_pool2d(high, 2).to(device), high.to(device)
+def photo_stream(
+    steps: int, seed: int, count: int = 4, size: int = 24, factor: int = 2, held_out: bool = False
+) -> Iterator[Batch]:
+    """For each step, `count` crops shrunk by `factor`, and their originals."""
+    generator = torch.Generator().manual_seed(seed)
+    names = (_HELD_OUT_PHOTO,) if held_out else TRAINING_PHOTOS
+    for _ in range(steps):
+        high = photo_crops(names, count, size, generator)
+        yield F.avg_pool2d(high, factor), high
 
 
 def photo_batches(steps: int, seed: int = 0, device: Device = "cpu") -> list[Batch]:
     """For each step, four photograph crops at 12 x 12 and their 24 x 24 originals."""
-    generator = torch.Generator().manual_seed(seed)
-    return [
-        _low_and_high(photo_crops(TRAINING_PHOTOS, 4, 24, generator), device) for _ in range(steps)
-    ]
+    return list(on_device(photo_stream(steps, seed), device))
 
 
 def photo_held_out(device: Device = "cpu") -> Batch:
     """16 crops of a photograph that no run trains on."""
-    generator = torch.Generator().manual_seed(0)
-    return _low_and_high(photo_crops((_HELD_OUT_PHOTO,), 16, 24, generator), device)
+    return next(on_device(photo_stream(1, 0, count=16, held_out=True), device))
 
 
 def tinted_batches(

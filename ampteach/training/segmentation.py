@@ -1,5 +1,7 @@
 """The segmentation task: its model, its losses and its held-out results."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ampteach import fixes
 from ampteach.training.data import Device
 from ampteach.training.models import seeded, small_segmenter
-from ampteach.training.scenes import IGNORE, scenes_held_out
+from ampteach.training.scenes import IGNORE, LargeScenes, scenes_held_out
 from ampteach.training.sync_bn import synchronise
 
 
@@ -35,16 +37,30 @@ def segmentation_loss(logits: Tensor, labels: Tensor, kind: str) -> Tensor:
 
 
 @torch.no_grad()
-def held_out_logits(model: nn.Module) -> Tensor:
+def _logits(model: nn.Module, batches: Iterable[Tensor]) -> Tensor:
     training, device = model.training, next(model.parameters()).device
-    logits: Tensor = model.eval()(scenes_held_out()[0].to(device))
+    logits = torch.cat([model.eval()(images.to(device)).cpu() for images in batches])
     model.train(training)
-    return logits.cpu()
+    return logits
+
+
+def held_out_logits(model: nn.Module) -> Tensor:
+    """The logits of every pixel of the held-out crops, in eval mode."""
+    return _logits(model, [scenes_held_out()[0]])
 
 
 def evaluate(model: nn.Module) -> dict[str, float]:
     """Cross-entropy and accuracy over the labelled pixels of the held-out crops, in eval mode."""
-    logits, labels = held_out_logits(model), scenes_held_out()[1]
+    return _results(held_out_logits(model), scenes_held_out()[1])
+
+
+def evaluate_large(model: nn.Module, size: int) -> dict[str, float]:
+    """As `evaluate`, on 48 crops of another size."""
+    images, labels = zip(*LargeScenes(6, 8, size, split="test"), strict=True)
+    return _results(_logits(model, images), torch.cat(labels))
+
+
+def _results(logits: Tensor, labels: Tensor) -> dict[str, float]:
     right = (logits.argmax(1) == labels) & logits.isfinite().all(1)
     return {
         "eval_loss": segmentation_loss(logits, labels, "stock").item(),

@@ -1,0 +1,1 @@
+"""The cases on the threads' own architectures: the same training code, with another task."""

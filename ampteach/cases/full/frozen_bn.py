@@ -1,0 +1,38 @@
+"""DeepLabV3 on a ResNet-50, fine-tuned with the thread's SGD."""
+
+from functools import partial
+
+from torch import nn
+
+from ampteach.cases import frozen_bn as small
+from ampteach.cases.declaration import Settings, Task, Variant
+from ampteach.cases.full.scaling_up import scale_up
+from ampteach.cases.parameters import Number
+from ampteach.training.architectures import deeplabv3
+from ampteach.training.models import seeded
+from ampteach.training.scenes import SCENE_CLASSES, LargeScenes
+from ampteach.training.segmentation import evaluate_large
+
+
+def _model(s: Settings, seed: int) -> nn.Module:
+    with seeded(seed):
+        return deeplabv3(len(SCENE_CLASSES), s.weights)
+
+
+_TASK = Task(
+    model=_model,
+    batches=lambda s, seed: LargeScenes(s.steps, 4, s.resolution, seed),
+    evaluate=lambda s, model: evaluate_large(model, s.resolution),
+)
+
+CASE = scale_up(
+    small.CASE,
+    partial(small.train, task=_TASK),
+    build=_model,
+    on_gpu={"resolution": 256, "steps": 30},
+    on_cpu={"resolution": 64},
+    smallest=16,
+    parameters=[Number("frozen", "BatchNorm layers frozen, from the input", 60, 0, 60)],
+    variants={"low_lr": Variant("frozen, lr 0.001", {"lr": 1e-3})},
+    claims=[],
+)

@@ -1,0 +1,78 @@
+"""Pre-trained weights, from where the reader says. They load whole, or there is an error."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampteach.errors import UsageError
+
+SOURCES = '"torchvision", "hf:OWNER/NAME" or a file'
+
+
+def load_pretrained(module: nn.Module, architecture: str, source: str | None) -> None:
+    """Fill `module`, a part of torchvision's `architecture`, from `source`; with None, do nothing.
+
+    The checkpoint may hold more than the module, under any prefix, as a detector holds its ResNet.
+    """
+    if source is None:
+        return
+    state, own = _read(architecture, source), module.state_dict()
+    needed = [key for key in own if not key.endswith("num_batches_tracked")]
+    parts = {key.partition(".")[0] for key in needed}
+    for prefix in (key.removesuffix(needed[0]) for key in state if key.endswith(needed[0])):
+        below = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        found = {key: value for key, value in below.items() if key.partition(".")[0] in parts}
+        # A ResNet-34 holds every key of a ResNet-18, so extra keys are a mismatch too.
+        if found.keys() <= own.keys() and all(
+            key in found and found[key].shape == own[key].shape for key in needed
+        ):
+            if not all(value.isfinite().all() for value in found.values()):
+                raise UsageError(f"the weights in {source} are not all finite; name others")
+            module.load_state_dict(own | found)
+            return
+    raise UsageError(
+        f"{source} holds no {architecture} with torchvision's layer names, such as {needed[0]}; "
+        "name weights for that architecture"
+    )
+
+
+def _read(architecture: str, source: str) -> dict[str, Tensor]:
+    hub = source == "torchvision" or source.startswith("hf:")
+    if not hub and not os.path.isfile(os.path.expanduser(source)):
+        raise UsageError(f"no file {source}; weights must be {SOURCES}")
+    try:
+        state = _fetch(architecture, source)
+    except ImportError as error:
+        way_out = "python -m pip install huggingface_hub safetensors"
+        raise UsageError(f"reading {source} needs {error.name}; run: {way_out}") from error
+    except Exception as error:  # each library has errors of its own
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+        way_out = "check the name and the network, or name a file" if hub else "name a state_dict"
+        raise UsageError(
+            f"cannot get {architecture} weights from {source} ({cause}); {way_out}"
+        ) from error
+    for key in ("state_dict", "model"):
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    items = state.items() if isinstance(state, Mapping) else ()
+    return {str(key): value for key, value in items if isinstance(value, Tensor)}
+
+
+def _fetch(architecture: str, source: str) -> Any:
+    if source == "torchvision":
+        from torchvision.models import get_model_weights
+
+        return get_model_weights(architecture)["IMAGENET1K_V1"].get_state_dict(check_hash=True)
+    path = os.path.expanduser(source)
+    if source.startswith("hf:"):
+        from huggingface_hub import hf_hub_download
+
+        path = hf_hub_download(source.removeprefix("hf:"), "model.safetensors")
+    if path.endswith(".safetensors"):
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
