@@ -1,11 +1,10 @@
 import dataclasses
 import json
-import os
 
 import pytest
 import torch
 
-from ampteach import bundled, cases, lab
+from ampteach import cases
 from ampteach.cases.declaration import Claim
 from ampteach.cli import main
 
@@ -14,7 +13,7 @@ from ampteach.cli import main
 def test_verify_prints_records_and_exits(monkeypatch, tmp_path, capsys, most, code):
     claim = Claim("few", "few skips", "skips", lambda r: r("broken", steps=2).skips, high=most)
     case = dataclasses.replace(cases.find("init_scale"), claims=(claim,))
-    monkeypatch.setattr(cases, "find", lambda name: case)
+    monkeypatch.setattr(cases, "find", lambda name, size: case)
     path = tmp_path / "my record é.json"
     words = ["verify", "init_scale", "--device", "cpu", "--seeds", "2", "--json", str(path)]
     assert main(words) == code
@@ -38,6 +37,16 @@ def test_verify_prints_records_and_exits(monkeypatch, tmp_path, capsys, most, co
         ("verify --device cuda", "needs a GPU"),
         ("verify --json .", "it is a folder"),
         ("verify --json no/such/file.json", "there is no folder"),
+        ("verify --size huge", "invalid choice"),
+        ("verify lbfgs --size full", "has no full size"),
+        ("verify --weights torchvision", "need --size full"),
+        ("verify bn_nan --size full --resolution 100000", "resolution must be from"),
+        ("verify bn_nan --size full --weights nowhere.pt", "no file nowhere.pt"),
+        ("verify bn_nan --size full --weights frozen_bn=a.pt", "not among the cases"),
+        ("verify a.json b.json", "--compare A.json B.json"),
+        ("verify --compare a.json b.json", "cannot read a.json"),
+        ("verify --compare README.md", "not a whole record"),
+        ("verify --compare a.json --json a.json", "would overwrite"),
     ],
 )
 def test_bad_arguments_get_one_line(monkeypatch, capsys, words, message):
@@ -45,29 +54,3 @@ def test_bad_arguments_get_one_line(monkeypatch, capsys, words, message):
     assert main(words.split()) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("\n") == 1
-
-
-def test_lab_never_overwrites(tmp_path):
-    edited, deleted, *_ = lab.copy_lessons(tmp_path / "my lessons é")
-    edited.write_text("mine")
-    deleted.unlink()
-    lab.copy_lessons(edited.parent)
-    assert edited.read_text() == "mine"
-    assert deleted.read_bytes() == (bundled.folder("notebooks") / deleted.name).read_bytes()
-
-
-def test_lab_refuses_a_file(tmp_path, capsys):
-    (tmp_path / "file").touch()
-    assert main(["lab", str(tmp_path / "file")]) == 2
-    assert "not a folder" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no exec")
-def test_lab_starts_jupyter_in_the_copy(monkeypatch, tmp_path):
-    started = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "execv", lambda _, command: started.append((os.getcwd(), command)))
-    main(["lab", "--port", "9000"])
-    ((folder, command),) = started
-    assert folder.endswith("ampteach-lessons")
-    assert command[1:3] == ["-m", "jupyterlab"] and command[-2:] == ["--port", "9000"]

@@ -49,7 +49,14 @@ def read(path: Path) -> Record:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UsageError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise UsageError(f"{path} is not a whole record from ampteach verify --json") from error
 
 

@@ -10,7 +10,7 @@ from ampteach.cases.measures import loss_left
 from ampteach.cases.parameters import Number
 from ampteach.precision.device import autocast
 from ampteach.training.data import Device, tinted_batches
-from ampteach.training.gradients import collect_gradients
+from ampteach.training.gradients import collect_gradients, histogram
 from ampteach.training.models import ColourCorrector, seeded
 from ampteach.training.record import Run
 
@@ -50,7 +50,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
         run.record(loss, scaler)
         yield run
     run.metrics = {"eval_loss": held_out_loss(model), "untrained_eval_loss": untrained}
-    run.first_gradients = torch.cat([g.flatten() for g in first_gradients(seed, device).values()])
+    run.histogram = histogram(first_gradients(seed, device).values(), run.history["scale"][0])
 
 
 def outcome(run: Run) -> str:

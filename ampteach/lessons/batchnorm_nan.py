@@ -3,6 +3,7 @@
 from ampteach.cases.bn_nan import batches_with_outlier, new_model, running_variances
 from ampteach.teaching.batchnorm import plot_statistics
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.images import show_batch, show_predictions
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.tables import Table, run_table
@@ -15,6 +16,7 @@ __all__ = [
     "Table",
     "all_finite",
     "batches_with_outlier",
+    "check",
     "controls",
     "evaluate",
     "fashion_batches",

@@ -3,12 +3,14 @@
 from ampteach.cases.scaler_habits import new_classifier
 from ampteach.cases.underflow import first_gradients, held_out_loss, new_model
 from ampteach.precision.inspection import DtypeTrace, count_rules, rules_side_by_side
+from ampteach.teaching.costs import plot_costs
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.magnitudes import plot_histograms
 from ampteach.teaching.numbers import number_table, plot_ranges
-from ampteach.teaching.scaler_check import matches_gradscaler
 from ampteach.teaching.tables import Table, run_table
+from ampteach.training.costs import measure_costs
 from ampteach.training.data import fashion_batches, tinted_batches
 from ampteach.training.evaluate import evaluate
 from ampteach.training.record import Run
@@ -17,16 +19,18 @@ __all__ = [
     "DtypeTrace",
     "Run",
     "Table",
+    "check",
     "controls",
     "count_rules",
     "evaluate",
     "fashion_batches",
     "first_gradients",
     "held_out_loss",
-    "matches_gradscaler",
+    "measure_costs",
     "new_classifier",
     "new_model",
     "number_table",
+    "plot_costs",
     "plot_histograms",
     "plot_ranges",
     "plot_runs",

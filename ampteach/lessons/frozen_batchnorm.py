@@ -3,6 +3,7 @@
 from ampteach.cases.frozen_bn import gains, pretrained_model
 from ampteach.teaching.batchnorm import plot_gains, plot_sharpness
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.images import show_predictions
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.tables import run_table
@@ -13,6 +14,7 @@ from ampteach.training.sharpness import sharpness
 
 __all__ = [
     "Run",
+    "check",
     "controls",
     "evaluate",
     "fashion_batches",

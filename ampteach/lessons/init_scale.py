@@ -8,6 +8,7 @@ from ampteach.cases.init_scale import (
     new_generator,
 )
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.images import show_upscaled
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.magnitudes import plot_histograms, plot_largest_gradients
@@ -19,6 +20,7 @@ __all__ = [
     "PerceptualLoss",
     "Run",
     "Table",
+    "check",
     "controls",
     "first_gradients",
     "first_overflow",

@@ -2,6 +2,7 @@
 
 from ampteach.cases.multi_loss import contrastive_loss, new_model
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.images import show_predictions
 from ampteach.teaching.lesson import controls, start
 from ampteach.teaching.losses import plot_loss_gradients
@@ -14,6 +15,7 @@ __all__ = [
     "Run",
     "Table",
     "all_finite",
+    "check",
     "contrastive_loss",
     "controls",
     "evaluate",

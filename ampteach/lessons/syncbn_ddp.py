@@ -3,6 +3,7 @@
 from ampteach.cases.lbfgs import deviance, poisson_problem
 from ampteach.cases.syncbn_probes import differences, highest_safe_scale, one_step, pair
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.images import show_scenes
 from ampteach.teaching.lesson import controls, describe_ranks, start
 from ampteach.teaching.tables import Table, run_table
@@ -16,6 +17,7 @@ __all__ = [
     "RankError",
     "Run",
     "Table",
+    "check",
     "controls",
     "describe_ranks",
     "deviance",

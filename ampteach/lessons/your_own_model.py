@@ -2,9 +2,10 @@
 
 from ampteach.diagnose.report import Report
 from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.lesson import start
 from ampteach.teaching.magnitudes import plot_headroom
 from ampteach.teaching.spoiler import Folded
 from ampteach.training.record import Run
 
-__all__ = ["Folded", "Report", "Run", "plot_headroom", "plot_runs", "start"]
+__all__ = ["Folded", "Report", "Run", "check", "plot_headroom", "plot_runs", "start"]

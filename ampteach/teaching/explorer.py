@@ -3,6 +3,8 @@
 import html
 import time
 from collections import OrderedDict
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 import ipywidgets as widgets
@@ -11,14 +13,18 @@ import torch
 from ampteach import cases
 from ampteach.cases.declaration import Case
 from ampteach.cases.parameters import SEED, Number, Parameter
-from ampteach.cases.runner import train
+from ampteach.cases.runner import steps_of
 from ampteach.errors import UsageError, unknown
+from ampteach.precision.conditions import conditions
 from ampteach.precision.device import choose_device
-from ampteach.teaching.curves import plot_change
+from ampteach.teaching.curves import series
+from ampteach.teaching.live_chart import plot_change
 from ampteach.teaching.numbers import NumberExplorer
+from ampteach.teaching.slices import Job, Slices
 from ampteach.training.record import Run
 
 _REMEMBERED = 64
+_SLICE, _BETWEEN_FRAMES = 0.08, 0.35  # seconds of training
 
 
 def explore(case: str, seed: int = 0, device: str | torch.device | None = None) -> widgets.Widget:
@@ -33,6 +39,25 @@ def explore(case: str, seed: int = 0, device: str | torch.device | None = None) 
     return Explorer(cases.find(case), int(SEED.check(seed)), choose_device(device))
 
 
+class _Control(widgets.Widget):
+    in_browser = False  # true while a change that the reader made is being taken in
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        self.in_browser = True
+        try:
+            super().set_state(sync_data)
+        finally:
+            self.in_browser = False
+
+
+class _Slider(_Control, widgets.SelectionSlider):
+    pass
+
+
+class _Dropdown(_Control, widgets.Dropdown):
+    pass
+
+
 def _control(parameter: Parameter) -> widgets.Widget:
     look = {
         "description": parameter.name,
@@ -43,8 +68,8 @@ def _control(parameter: Parameter) -> widgets.Widget:
         "value": parameter.default,
     }
     if isinstance(parameter, Number):
-        return widgets.SelectionSlider(continuous_update=False, **look)
-    return widgets.Dropdown(**look)
+        return _Slider(continuous_update=False, **look)
+    return _Dropdown(**look)
 
 
 def _captioned(control: widgets.Widget, caption: str) -> widgets.Widget:
@@ -52,6 +77,14 @@ def _captioned(control: widgets.Widget, caption: str) -> widgets.Widget:
     return widgets.VBox(
         [control, widgets.HTML(f'<div style="{look}">{html.escape(caption)}</div>')]
     )
+
+
+def _without_bulk(run: Run) -> Run:
+    """Only what is drawn. ipywidgets keeps a widget and its runs after its cell is rerun."""
+    run.model = torch.nn.Identity()
+    if "running_var" in run.history:
+        run.history["running_var"] = series(run, "running_var").tolist()
+    return run
 
 
 class Explorer(widgets.VBox):
@@ -64,9 +97,10 @@ class Explorer(widgets.VBox):
         self.progress = widgets.FloatProgress(max=1, layout={"display": "none"})
         self.status, self.picture = widgets.HTML(), widgets.HTML()
         self.run: Run | None = None
-        self._runs: OrderedDict[tuple[Any, ...], Run] = OrderedDict()
+        self.outcome = ""
+        self._runs: OrderedDict[tuple[Any, ...], tuple[str, Run]] = OrderedDict()
         self._resetting = False
-        self._last_progress = 0.0
+        self._slices = Slices()
         grid = widgets.GridBox(
             [_captioned(c, case.parameter(name).meaning) for name, c in self.controls.items()],
             layout={
@@ -88,15 +122,20 @@ class Explorer(widgets.VBox):
                 control.value = self.case.parameter(name).default
         finally:
             self._resetting = False
-        self.run = None
-        self._refresh()
+        self._refresh(compare=False)
 
-    def _refresh(self, change: object = None) -> None:
-        # JupyterLab hides an error in a callback, so every one is shown here instead.
+    def _refresh(self, change: Any = None, compare: bool = True) -> None:
         if self._resetting:
             return
+        settings = {name: control.value for name, control in self.controls.items()}
+        # Code that sets a control can read the result on its next line; the browser need not wait.
+        wait = change is None or not change.owner.in_browser
+        self._slices.start(self._guarded(self._show(settings, compare)), wait)
+
+    def _guarded(self, job: Job) -> Job:
+        # JupyterLab hides an error in a callback, so every one is shown here instead.
         try:
-            self._show({name: control.value for name, control in self.controls.items()})
+            yield from job
         except KeyboardInterrupt:
             self._fail("Interrupted. Move a control to train again.")
         except Exception as error:
@@ -105,29 +144,47 @@ class Explorer(widgets.VBox):
         finally:
             self.progress.layout.display = "none"
 
-    def _show(self, settings: dict[str, Any]) -> None:
-        key = tuple(settings.values())
-        where = "the GPU" if self.device.type == "cuda" else "the CPU, with CUDA's rules"
+    def _show(self, settings: dict[str, Any], compare: bool) -> Job:
+        key, before = tuple(settings.values()), self.run if compare else None
         if key in self._runs:
             source = "Remembered from before."
             self._runs.move_to_end(key)
         else:
-            self.status.value = "Training…"
-            self.progress.value, self.progress.layout.display = 0, None
             began = time.perf_counter()
-            self._runs[key] = train(
-                self.case, "broken", settings, self.seed, self.device, self._advance
-            )
+            run = yield from self._train(settings, before)
+            self._runs[key] = (self.case.outcome(run), _without_bulk(run))
+            where = "the GPU" if self.device.type == "cuda" else "the CPU, with CUDA's rules"
             source = f"Trained in {time.perf_counter() - began:.1f} s on {where}."
             if len(self._runs) > _REMEMBERED:
                 self._runs.popitem(last=False)
-        run = self._runs[key]
-        before = None if run is self.run else self.run
-        outcome = self.case.outcome(run)
-        self.picture.value = plot_change(run, before, outcome, self.case.panels)._repr_html_()
-        self.picture.layout.visibility = "visible"
+        outcome, run = self._runs[key]
+        before = None if run is before else before
+        self._draw(run, before, outcome)
         self.status.value = html.escape(f"{source}{self._difference(run, before)}")
-        self.run = run
+        self.run, self.outcome = run, outcome
+
+    def _train(self, settings: dict[str, Any], before: Run | None) -> Generator[None, None, Run]:
+        self.status.value = "Training…"
+        self.progress.value, self.progress.layout.display = 0, None
+        next_frame = 0.0
+        with closing(steps_of(self.case, "broken", settings, self.seed, self.device)) as steps:
+            while True:
+                with conditions(self.device):
+                    pause = time.perf_counter() + _SLICE
+                    for run in steps:
+                        if run.steps > 1 and time.perf_counter() > pause:
+                            break
+                    else:
+                        return run
+                self.progress.value = run.steps / run.settings["steps"]
+                if time.perf_counter() > next_frame and self.progress.value < 0.8:
+                    self._draw(run, before, "Training…")
+                    next_frame = time.perf_counter() + _BETWEEN_FRAMES
+                yield
+
+    def _draw(self, run: Run, before: Run | None, title: str) -> None:
+        self.picture.value = plot_change(run, before, title, self.case.panels)._repr_html_()
+        self.picture.layout.visibility = "visible"
 
     def _difference(self, run: Run, before: Run | None) -> str:
         if before is None:
@@ -138,10 +195,6 @@ class Explorer(widgets.VBox):
             if before.settings[name] != run.settings[name]
         ]
         return f" The previous run had {', '.join(changed)}."
-
-    def _advance(self, run: Run) -> None:
-        if (now := time.perf_counter()) > self._last_progress + 0.1:
-            self.progress.value, self._last_progress = run.steps / run.settings["steps"], now
 
     def _fail(self, message: str) -> None:
         self.status.value = f'<b role="alert">{html.escape(message)}</b>'

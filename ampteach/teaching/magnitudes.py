@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from ampteach.diagnose.report import Report
 from ampteach.errors import UsageError
 from ampteach.teaching import style
 from ampteach.teaching.style import Picture
+from ampteach.training.gradients import EDGES, Histogram, histogram
 
 
 @style.styled
@@ -39,19 +39,16 @@ def plot_largest_gradients(
     return style.finish(figure, f"A dot for each gradient. The largest is {largest}.")
 
 
-def draw_histogram(axes: Axes, values: Tensor, scale: float, colour: str) -> str:
-    """Draw non-zero `values` times `scale`. Returns a sentence on what fp16 does to them."""
-    scaled = values[values != 0].abs().float() * scale
-    rounded = scaled.half()
-    edges = np.arange(-48, 25)
-    counts, _ = np.histogram(scaled.log2().clamp(edges[0], edges[-1]).numpy(), edges)
+def draw_histogram(axes: Axes, entries: Histogram, colour: str) -> str:
+    """Returns a sentence on what fp16 does to the entries."""
+    edges, counts = np.array(EDGES), np.array(entries.counts)
     # Counts are drawn as logarithms: a single entry that overflows decides the step.
     axes.stairs(np.log10(np.maximum(counts, 0.4)), edges, baseline=-0.4, fill=True, color=colour)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(-0.39, math.log10(max(counts.max(), 1000)) + 0.2))
     axes.set_ylabel("entries")
     style.log_ticks(axes.yaxis)
     style.shade_fp16(axes)
-    lost, overflowed = (rounded == 0).float().mean().item(), int(rounded.isinf().sum())
+    lost, overflowed = entries.lost, entries.overflowed
     share = "over 99.9%" if 0.999 < lost < 1 else f"{lost:.1%}"
     return f"{share} of entries become 0, and {overflowed:,} become inf"
 
@@ -81,11 +78,10 @@ def plot_histograms(
     gradients: Mapping[str, Tensor], scales: Sequence[float], title: str
 ) -> Picture:
     """Every entry of the unscaled fp32 gradients, at each of `scales`."""
-    values = torch.cat([gradient.flatten() for gradient in gradients.values()])
     figure = style.new_figure(title, 1.1 + 1.2 * len(scales))
     panels = figure.subplots(len(scales), sharex=True, squeeze=False)[:, 0]
     for axes, scale in zip(panels, scales, strict=True):
-        fate = draw_histogram(axes, values, scale, style.BLUE)
+        fate = draw_histogram(axes, histogram(gradients.values(), scale), style.BLUE)
         axes.set_title(f"scale {style.power(2, math.log2(scale))}: {fate}", loc="left")
     label_fp16(panels[-1])
     fates = "; ".join(axes.get_title("left") for axes in panels)

@@ -38,7 +38,8 @@ _VARIANTS = {
 }
 _COLOURS = {name: colour for colour, names in _VARIANTS.items() for name in names.split()}
 
-_WIDTH, _DPI = 8.6, 120
+WIDTH, DPI = 8.6, 120
+TITLE: Any = {"x": 0.008, "ha": "left", "fontsize": 11, "fontweight": "bold"}
 _RC: Any = {
     "font.size": 9.5,
     "axes.titlesize": 9.5,
@@ -65,11 +66,11 @@ class Picture:
     def _repr_html_(self) -> str:
         # JupyterLab ignores a PNG's alt text, and prefers this form.
         source = f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
-        style = f"width:{_WIDTH * 100:.0f}px;max-width:100%"
+        style = f"width:{WIDTH * 100:.0f}px;max-width:100%"
         return f'<img alt="{html.escape(self.alt)}" style="{style}" src="{source}">'
 
     def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
-        return self.png, {"width": round(_WIDTH * 100), "alt": self.alt}
+        return self.png, {"width": round(WIDTH * 100), "alt": self.alt}
 
     def __repr__(self) -> str:
         return f"Figure: {self.alt}"
@@ -90,8 +91,8 @@ def styled(draw: Callable[P, Picture]) -> Callable[P, Picture]:
 
 def new_figure(title: str, height: float = 3.4) -> Figure:
     """A figure outside pyplot, so that nothing keeps it alive or shows it twice."""
-    figure = Figure((_WIDTH, height), _DPI, facecolor="white", layout="constrained")
-    figure.suptitle(title, x=0.008, ha="left", fontsize=11, fontweight="bold", wrap=True)
+    figure = Figure((WIDTH, height), DPI, facecolor="white", layout="constrained")
+    figure.suptitle(title, wrap=True, **TITLE)
     return figure
 
 

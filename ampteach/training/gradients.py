@@ -1,7 +1,8 @@
 """Every gradient that one backward pass makes, not only those that end up in `.grad`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -32,3 +33,27 @@ def collect_gradients(
     names = list(reversed(wanted))
     gradients = torch.autograd.grad(loss, [wanted[name] for name in names])
     return {name: g.float().cpu() for name, g in zip(names, gradients, strict=True)}
+
+
+EDGES = range(-48, 25)  # of the histograms' bins, as powers of two
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The magnitudes of scaled, non-zero gradient entries, and what fp16 does to them."""
+
+    counts: list[int]
+    lost: float  # the share that becomes 0
+    overflowed: int
+
+
+def histogram(gradients: Iterable[Tensor], scale: float) -> Histogram:
+    counts, lost, overflowed = torch.zeros(len(EDGES) - 1, dtype=torch.long), 0, 0
+    for gradient in gradients:
+        scaled = torch.from_numpy((values := gradient.float().numpy())[values != 0]).abs() * scale
+        bins = (scaled.log2() - EDGES[0]).clamp(0, len(counts) - 1).to(torch.uint8)
+        counts += torch.bincount(bins, minlength=len(counts))
+        rounded = scaled.half()
+        lost += len(rounded) - int(rounded.count_nonzero())
+        overflowed += int(rounded.isinf().count_nonzero())
+    return Histogram(counts.tolist(), lost / max(int(counts.sum()), 1), overflowed)

@@ -16,6 +16,8 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
 
+_cancelled = threading.Event()
+
 
 def send(pipe: IO[bytes], kind: str, payload: bytes = b"") -> None:
     pipe.write(pickle.dumps((kind, payload)))
@@ -47,8 +49,12 @@ def unpack(payload: bytes) -> Any:
 
 
 def _listen(jobs: "queue.Queue[bytes]", pipe: IO[bytes], folder: Path) -> None:
-    for _, payload in messages(pipe):
-        jobs.put(payload)
+    for kind, payload in messages(pipe):
+        if kind == "cancel":
+            _cancelled.set()
+        else:
+            _cancelled.clear()
+            jobs.put(payload)
     # The parent is gone, however it went. Leave even from the middle of a collective.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
@@ -76,6 +82,9 @@ def _serve(rank: int, backend: str, place: str, folder: Path, jobs: Any, out: IO
                     send(out, "step", pickle.dumps(next(result)))
                 except StopIteration as stop:
                     result = stop.value
+                else:  # the ranks must leave at the same step
+                    dist.all_reduce(votes := torch.tensor(int(_cancelled.is_set()), device=device))
+                    result = None if votes else result
         send(out, "done", pack((result, printed.getvalue())))
 
 

@@ -15,8 +15,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,12 +45,38 @@ def placement(device: torch.device) -> tuple[str, tuple[str, str]]:
     return "gloo", (f"cuda:{first}", f"cuda:{first}")
 
 
+class _Job:
+    """A job's answers, which can be read ahead of whoever asked for them."""
+
+    def __init__(self, answers: Generator[Any, None, list[Any]]) -> None:
+        self.answers, self.ended = answers, False
+        self.ahead: deque[Any] = deque()
+        self.results: list[Any] = []
+        self.error: RankError | None = None
+
+    def pull(self) -> None:
+        if self.ended:
+            return
+        try:
+            self.ahead.append(next(self.answers))
+        except StopIteration as stop:
+            self.results, self.ended = stop.value, True
+        except RankError as error:
+            self.error, self.ended = error, True
+            stop_ranks()
+
+    def finish(self) -> None:
+        while not self.ended:
+            self.pull()
+
+
 class _Ranks:
     def __init__(self, device: torch.device) -> None:
         self.placement = placement(device)
         self.folder = Path(tempfile.mkdtemp(prefix="ampteach-ranks-"))
         self.processes: list[subprocess.Popen[bytes]] = []
         self.inbox: queue.Queue[tuple[int, str, bytes]] = queue.Queue()
+        self.job: _Job | None = None
 
     def start(self) -> None:
         backend, places = self.placement
@@ -82,11 +109,11 @@ class _Ranks:
                 self.inbox.put((rank, kind, payload))
         self.inbox.put((rank, "died", b""))
 
-    def submit(self, job: bytes) -> None:
+    def send(self, kind: str, payload: bytes = b"") -> None:
         for process in self.processes:
             assert process.stdin is not None
             with suppress(OSError):  # a dead rank is reported by `answers`
-                send(process.stdin, "job", job)
+                send(process.stdin, kind, payload)
 
     def answers(self, limit: float) -> Generator[Any, None, list[Any]]:
         """Yield what rank 0 yields, and return what each rank returns."""
@@ -125,6 +152,8 @@ class _Ranks:
         return error
 
     def stop(self) -> None:
+        if self.job and not self.job.ended:
+            self.job.error, self.job.ended = RankError("the ranks were stopped"), True
         for process in self.processes:
             process.kill()
         for process in self.processes:
@@ -148,31 +177,62 @@ def stop_ranks() -> None:
         _kept = None
 
 
+@contextmanager
+def _exclusively() -> Iterator[None]:
+    with _lock:
+        try:
+            yield
+        except BaseException:
+            stop_ranks()
+            raise
+
+
 def stream_from_ranks(
     function: Callable[..., Any], *args: Any, device: torch.device, timeout: float = 30
 ) -> Generator[Any, None, list[Any]]:
-    """As `on_ranks`, and passes on what rank 0 yields if `function` is a generator."""
+    """As `on_ranks`, and passes on what rank 0 yields if `function` is a generator.
+
+    Both ranks must yield equally often. Closing the stream ends the job, and keeps the ranks.
+    """
     global _kept
     if not 0 < timeout < math.inf:
         raise UsageError(f"timeout must be finite and above 0, got {timeout}")
     if not dist.is_available():
         raise UnsupportedError("this build of torch has no torch.distributed")
-    job = pack((function, args))
-    with _lock:
-        try:
-            if _kept and (
-                _kept.placement != placement(device)
-                or any(process.poll() is not None for process in _kept.processes)
-            ):
-                stop_ranks()
-            if _kept is None:
-                _kept = _Ranks(device)
-                _kept.start()
-            _kept.submit(job)
-            return (yield from _kept.answers(timeout))
-        except BaseException:
+    packed = pack((function, args))
+    with _exclusively():
+        if _kept and _kept.job:  # a paused stream, such as a widget's, keeps its answers for later
+            _kept.job.finish()
+        if _kept and (
+            _kept.placement != placement(device)
+            or any(process.poll() is not None for process in _kept.processes)
+        ):
             stop_ranks()
-            raise
+        if _kept is None:
+            _kept = _Ranks(device)
+            _kept.start()
+        ranks, job = _kept, _Job(_kept.answers(timeout))
+        ranks.job = job
+        ranks.send("job", packed)
+    try:
+        while job.ahead or not job.ended:
+            if job.ahead:
+                yield job.ahead.popleft()
+            else:
+                with _exclusively():
+                    job.pull()
+    except GeneratorExit:
+        with _exclusively():
+            if not job.ended:
+                ranks.send("cancel")
+                job.finish()
+        raise
+    except BaseException:
+        stop_ranks()
+        raise
+    if job.error is not None:
+        raise job.error
+    return job.results
 
 
 def on_ranks(

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ampteach.training.gradients import Histogram
+
 
 class Run:
     """What happened during training, step by step.
@@ -31,7 +33,7 @@ class Run:
         self.variant, self.label = variant, label
         self.seed: int | None = None
         self.settings: dict[str, Any] = {}
-        self.first_gradients: Tensor | None = None  # unscaled, where a widget draws them
+        self.histogram: Histogram | None = None  # of the first step, where a widget draws it
         self._stepped = False
         self._scaler: torch.amp.GradScaler | None = None
         self._next_scale = 1.0

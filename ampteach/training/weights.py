@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ampteach.errors import UsageError
 
 SOURCES = '"torchvision", "hf:OWNER/NAME" or a file'
+_COUNTER = "num_batches_tracked"  # frozen BatchNorm layers have none
 
 
 def load_pretrained(module: nn.Module, architecture: str, source: str | None) -> None:
@@ -19,8 +20,9 @@ def load_pretrained(module: nn.Module, architecture: str, source: str | None) ->
     """
     if source is None:
         return
-    state, own = _read(architecture, source), module.state_dict()
-    needed = [key for key in own if not key.endswith("num_batches_tracked")]
+    state = {k: v for k, v in _read(architecture, source).items() if not k.endswith(_COUNTER)}
+    own = module.state_dict()
+    needed = [key for key in own if not key.endswith(_COUNTER)]
     parts = {key.partition(".")[0] for key in needed}
     for prefix in (key.removesuffix(needed[0]) for key in state if key.endswith(needed[0])):
         below = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}

@@ -50,6 +50,16 @@ def test_nan_none_and_errors_fail_and_still_make_valid_json(tmp_path):
     assert "ZeroDivisionError" in claims[2]["note"]
 
 
+def test_claims_about_other_weights_skip_and_say_so():
+    kinds = ("any", "random", "pre-trained")
+    claims = tuple(Claim("name", "text", "figure", lambda r: 1, weights=kind) for kind in kinds)
+    case = dataclasses.replace(cases.find("frozen_bn", "full"), claims=claims)
+    without, given = (list(verify(case, [0], CPU, {"weights": w})) for w in (None, "my.pt"))
+    assert [result.status for result in without] == ["pass", "pass", "skip"]
+    assert [result.status for result in given] == ["pass", "skip", "pass"]
+    assert "not pre-trained" in str(without[0]) and "--weights" in str(without[2])
+
+
 def test_a_device_without_bf16_skips_and_says_so(monkeypatch):
     monkeypatch.setattr("ampteach.precision.device.has_bf16", lambda device: False)
     (result,) = results_of(lambda runs: runs("bf16").skips)

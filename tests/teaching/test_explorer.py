@@ -1,7 +1,9 @@
+import asyncio
 import base64
 import dataclasses
 import random
 import re
+import threading
 
 import pytest
 import torch
@@ -38,7 +40,7 @@ def test_every_control_retrains_and_redraws(name):
         control.index = 0 if control.index else len(control.options) - 1
         assert shown(explorer) != before
         assert explorer.run.settings[key] == control.value
-        assert explorer.case.outcome(explorer.run)[:20] in explorer.picture.value
+        assert explorer.outcome[:20] in explorer.picture.value
         explorer.reset_button.click()
 
 
@@ -70,11 +72,66 @@ def test_remembers_compares_and_resets():
     assert shown(explorer) == opening and explorer.controls["loss"].value == "mse"
 
 
-def test_shows_progress():
-    explorer, seen = quick(), []
-    explorer.progress.observe(lambda change: seen.append(change.new), "value")
+@pytest.fixture
+def a_frame_for_every_step(monkeypatch):
+    monkeypatch.setattr("ampteach.teaching.explorer._SLICE", 0)
+    monkeypatch.setattr("ampteach.teaching.explorer._BETWEEN_FRAMES", 0)
+
+
+def test_the_curve_and_the_progress_bar_grow(a_frame_for_every_step):
+    explorer, progress, frames = quick(steps=8), [], []
+    explorer.progress.observe(lambda change: progress.append(change.new), "value")
+    explorer.picture.observe(lambda change: frames.append(change.new), "value")
     explorer.controls["scaler"].value = "kept"
-    assert any(0 < value <= 1 for value in seen)
+    assert progress[1:] == [steps / 8 for steps in range(2, 9)]
+    assert len(frames) > 3 and ["Training…" in frame for frame in frames[-2:]] == [True, False]
+
+
+def test_a_sliced_run_is_the_run_that_ampteach_run_gives(a_frame_for_every_step):
+    expected = ampteach.run("frozen_bn", steps=6, device="cpu")
+    assert repr(quick("frozen_bn", steps=6).run.history) == repr(expected.history)
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_a_newer_setting_from_the_browser_cancels_the_run(a_frame_for_every_step, on_a_thread):
+    trained = []
+
+    def train(settings, seed, device):
+        for run in cases.find("init_scale").train(settings, seed, device):
+            trained.append(settings.loss)
+            yield run
+
+    def move(control, index):
+        if on_a_thread:  # as ipykernel 7 delivers it
+            thread = threading.Thread(target=control.set_state, args=({"index": index},))
+            thread.start()
+            thread.join()
+        else:
+            control.set_state({"index": index})
+
+    async def reader():
+        explorer = quick(steps=8, train=train)
+        move(explorer.controls["loss"], 1)
+        while "l1" not in trained:
+            await asyncio.sleep(0)
+        with torch.autocast("cpu", torch.float16):  # a cell that runs meanwhile gets stock torch
+            assert torch.ones(1).half().exp().dtype == torch.float16
+        move(explorer.controls["loss"], 2)
+        while explorer.run.settings["loss"] != "frobenius":
+            await asyncio.sleep(0.01)
+        return explorer
+
+    explorer = asyncio.run(asyncio.wait_for(reader(), 120))
+    assert trained.count("l1") < 8 == trained.count("frobenius")
+    assert shown(explorer) and "previous run had loss mse" in explorer.status.value
+
+
+def test_a_figure_keeps_nothing_of_the_one_before():
+    explorer = quick("underflow")
+    opening = shown(explorer)
+    explorer.controls["scale"].index = len(explorer.controls["scale"].options) - 1
+    explorer.reset_button.click()
+    assert shown(explorer) == opening
 
 
 @pytest.mark.parametrize(

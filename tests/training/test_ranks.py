@@ -73,14 +73,30 @@ def test_an_interrupt_stops_ranks_that_are_in_a_collective():
     assert not any(map(alive, started))
 
 
-def test_a_cancelled_stream_stops_the_ranks():
+def test_a_cancelled_stream_ends_the_job_and_keeps_the_ranks():
     def count(rank, device):
-        yield from range(10**6)
+        yield from range(10**12)
 
     started, stream = pids(), stream_from_ranks(count, device=CPU)
     assert [next(stream), next(stream)] == [0, 1]
     stream.close()
-    assert not any(map(alive, started))
+    assert pids() == started
+    assert list(stream_from_ranks(lambda *_: (n for n in range(3)), device=CPU)) == [0, 1, 2]
+
+
+def test_a_job_that_arrives_during_a_paused_stream_disturbs_neither():
+    stream = stream_from_ranks(lambda *_: (n for n in range(50)), device=CPU)
+    assert next(stream) == 0
+    assert on_ranks(lambda rank, _: rank, device=CPU) == [0, 1]
+    assert list(stream) == list(range(1, 50))
+
+
+def test_a_paused_stream_whose_ranks_are_stopped_says_so():
+    stream = stream_from_ranks(lambda *_: (n for n in range(10**12)), device=CPU)
+    next(stream)
+    ranks.stop_ranks()
+    with pytest.raises(RankError, match="were stopped"):
+        next(stream)
 
 
 def test_a_second_reader_does_not_collide_and_its_ranks_end_with_it():

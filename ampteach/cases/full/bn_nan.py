@@ -21,8 +21,8 @@ CASE = scale_up(
     small.CASE,
     partial(small.train, task=replace(small.SMALL, model=_model)),
     build=_model,
-    # 255 is an 8-bit image that was not divided by 255.
-    on_gpu={"resolution": 224, "outlier": 255.0, "steps": 60, "outlier_step": 40},
+    # 4095 is a 12-bit camera frame that was never divided.
+    on_gpu={"resolution": 224, "outlier": 4095.0, "steps": 60, "outlier_step": 40},
     on_cpu={"resolution": 64},
     smallest=16,
     claims=[],

@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import nn
 
+from ampteach import fixes
 from ampteach.cases import frozen_bn as small
 from ampteach.cases.declaration import Settings, Task, Variant
 from ampteach.cases.full.scaling_up import scale_up
@@ -16,7 +17,12 @@ from ampteach.training.segmentation import evaluate_large
 
 def _model(s: Settings, seed: int) -> nn.Module:
     with seeded(seed):
-        return deeplabv3(len(SCENE_CLASSES), s.weights)
+        model = deeplabv3(len(SCENE_CLASSES), s.weights)
+    # A layer that was never trained has no statistics to freeze, so they are measured first.
+    if s.weights:
+        fixes.freeze_batchnorm(model.backbone)
+    fixes.recalibrate_batchnorm(model, LargeScenes(4, 8, s.resolution, seed + 1))
+    return fixes.unfreeze_batchnorm(model)
 
 
 _TASK = Task(

@@ -1,0 +1,38 @@
+"""`check`: the one call through which every lesson checks an answer."""
+
+from typing import Any
+
+import torch
+
+from ampteach.errors import unknown
+from ampteach.precision.device import choose_device
+from ampteach.teaching.exercises import (
+    batchnorm_nan,
+    floats_and_scaling,
+    frozen_batchnorm,
+    init_scale,
+    multi_loss,
+    syncbn_ddp,
+    your_own_model,
+)
+from ampteach.teaching.exercises.exercise import Verdict
+
+EXERCISES = {
+    **floats_and_scaling.EXERCISES,
+    **frozen_batchnorm.EXERCISES,
+    **init_scale.EXERCISES,
+    **batchnorm_nan.EXERCISES,
+    **multi_loss.EXERCISES,
+    **syncbn_ddp.EXERCISES,
+    **your_own_model.EXERCISES,
+}
+
+
+def check(exercise: str, answer: Any, device: str | torch.device | None = None) -> Verdict:
+    """Run your answer to an exercise, and say what is still wrong. A wrong answer never raises.
+
+    The result has `passed`, `message`, `hints` and `solution`.
+    """
+    if not isinstance(exercise, str) or exercise not in EXERCISES:
+        raise unknown("exercise", exercise, EXERCISES)
+    return EXERCISES[exercise].check(answer, choose_device(device))

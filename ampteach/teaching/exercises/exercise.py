@@ -1,0 +1,129 @@
+"""What an exercise consists of, and the verdict that a reader gets."""
+
+import ast
+import html
+import inspect
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ampteach.precision.conditions import conditions
+from ampteach.training.models import seeded
+
+
+class Mistake(Exception):
+    """What is still wrong with an answer, in words for the reader."""
+
+
+def need(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Mistake(otherwise)
+
+
+def tensor(result: object, shape: tuple[int, ...]) -> torch.Tensor:
+    """What an answer returned, once it is known to be a tensor of the right shape."""
+    if not isinstance(result, torch.Tensor):
+        raise Mistake(f"It should return a tensor, and it returned {type(result).__name__}.")
+    need(result.shape == shape, f"The result should have shape {shape}, not {tuple(result.shape)}.")
+    return result
+
+
+def number(result: Any) -> float:
+    """What an answer returned, once it is known to be one number."""
+    if isinstance(result, torch.Tensor) and result.numel() == 1:
+        return float(result.item())
+    need(hasattr(result, "__float__") and not getattr(result, "shape", ()), _not_a_number(result))
+    return float(result)
+
+
+def _not_a_number(result: object) -> str:
+    return f"It should return one number, and it returned {type(result).__name__}."
+
+
+def error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The relative difference; NaN if `found` is not finite, so that no comparison holds."""
+    difference = (found.double().cpu() - expected.double().cpu()).norm() / expected.norm().item()
+    return difference.item() if difference.isfinite() else float("nan")
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """Whether an answer `passed`, and a `message`. In a notebook `hints` and `solution` unfold."""
+
+    passed: bool
+    message: str
+    hints: tuple[str, ...]
+    solution: str
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"{'Correct.' if self.passed else 'Not yet.'} {self.message}"
+
+    def _repr_html_(self) -> str:
+        word, colour = ("Correct.", "#009E73") if self.passed else ("Not yet.", "#E69F00")
+        hints = () if self.passed else self.hints
+        folds = [(f"Hint {n}", html.escape(hint)) for n, hint in enumerate(hints, start=1)]
+        folds.append(("A solution", f"<pre>{html.escape(self.solution)}</pre>"))
+        folded = "".join(
+            f'<details><summary style="cursor:pointer">{name}</summary>{text}</details>'
+            for name, text in folds
+        )
+        look = f"border-left:4px solid {colour};padding:2px 10px;max-width:840px"
+        return f'<div style="{look}"><p><b>{word}</b> {html.escape(self.message)}</p>{folded}</div>'
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """`examine` runs an answer, and raises `Mistake` or returns a line on what it does right.
+
+    The solution's body is shown, so it may use only what the lesson's first cell imports.
+    """
+
+    examine: Callable[[Any, torch.device], str]
+    solution: Callable[..., Any]
+    hints: tuple[str, ...]
+
+    def check(self, answer: Any, device: torch.device) -> Verdict:
+        passed = False
+        try:
+            need(callable(answer), "Pass the function or class itself, without calling it.")
+            with conditions(device), seeded(0):
+                message, passed = self.examine(answer, device), True
+        except Mistake as mistake:
+            message = str(mistake)
+        except NotImplementedError:
+            message = "It is not written: replace each NotImplementedError by your code."
+        except Exception as raised:
+            message = _describe(raised)
+        return Verdict(passed, message, self.hints, _plain_source(self.solution))
+
+
+def _plain_source(solution: Callable[..., Any]) -> str:
+    """The source without type annotations, as the lessons are written."""
+    source = inspect.getsource(solution)
+    lines = source.splitlines()
+    functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
+    for node in sorted(functions, key=lambda node: -node.lineno):
+        names = ", ".join(argument.arg for argument in node.args.args)
+        head = f"{' ' * node.col_offset}def {node.name}({names}):"
+        lines[node.lineno - 1 : node.body[0].lineno - 1] = [head]
+    return "\n".join(lines)
+
+
+def _describe(raised: Exception) -> str:
+    lines = [
+        frame.line
+        for frame, (live, _) in zip(
+            traceback.extract_tb(raised.__traceback__),
+            traceback.walk_tb(raised.__traceback__),
+            strict=False,
+        )
+        if not str(live.f_globals.get("__name__")).startswith(("ampteach.", "torch")) and frame.line
+    ]
+    where = f' at "{lines[-1]}"' if lines else ""
+    return f"Running it raised {type(raised).__name__}{where}: {' '.join(str(raised).split())}"

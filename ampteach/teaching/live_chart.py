@@ -1,0 +1,64 @@
+"""The widgets' figure. It is kept and has a fixed layout, so that it redraws fast."""
+
+import functools
+import io
+import math
+import textwrap
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from ampteach.teaching import curves, style
+from ampteach.teaching.magnitudes import draw_histogram, label_fp16
+from ampteach.teaching.style import Picture
+from ampteach.training.record import Run
+
+_HISTOGRAM = "first_gradients"
+
+
+@functools.cache
+def _canvas(panels: tuple[str, ...]) -> FigureCanvasAgg:
+    figure = Figure((style.WIDTH, 3.7), style.DPI, facecolor="white")
+    bottom = 0.27 if _HISTOGRAM in panels else 0.2
+    figure.subplots_adjust(0.085, bottom, 0.985, 0.79, wspace=0.11 * len(panels) + 0.04)
+    for axes in figure.subplots(1, len(panels), squeeze=False)[0]:
+        # Left to place these itself, matplotlib lays every tick out three times.
+        axes.set_title("", y=1)
+        axes.xaxis.set_label_coords(0.5, -0.3 if _HISTOGRAM in panels else -0.13)
+        axes.yaxis.set_label_coords(-0.012 - 0.072 * len(panels), 0.5)
+    return FigureCanvasAgg(figure)
+
+
+@style.styled
+def plot_change(run: Run, before: Run | None, title: str, panels: tuple[str, ...]) -> Picture:
+    """Draw a run so far, over a faint earlier one whose explosion may not squash the new curve."""
+    lines: curves.Lines = []
+    if before is not None:
+        lines.append((before, {"color": style.GREY, "alpha": 0.45, "label": "previous run"}))
+    lines.append((run, {"color": style.BLUE, "label": "this run"}))
+    canvas = _canvas(panels)
+    figure, used = canvas.figure, set()
+    for axes, key in zip(figure.axes, panels, strict=True):
+        for artist in (*axes.lines, *axes.patches, *axes.texts):
+            artist.remove()
+        if key != _HISTOGRAM:
+            values = curves.series(run, key)
+            ceiling = (
+                math.inf if key == "scale" else 30 * values[np.isfinite(values)].max(initial=1)
+            )
+            used |= curves.draw_panel(axes, key, lines, ceiling, run.settings["steps"])
+            continue
+        axes.set_visible(run.histogram is not None)  # it is measured when the run ends
+        if run.histogram is not None:
+            fate = draw_histogram(axes, run.histogram, style.BLUE)
+            axes.set_title(f"Step 0: {fate}", fontsize=8.5, y=1, loc="right")
+            label_fp16(axes, short=True)
+    figure.suptitle(textwrap.fill(title, 92), **style.TITLE)
+    figure.legends.clear()
+    figure.legend(handles=curves.legend_entries(lines, used), loc="lower center", ncols=6)
+    canvas.draw()
+    png = io.BytesIO()
+    Image.fromarray(np.asarray(canvas.buffer_rgba())).save(png, "png", compress_level=1)
+    return Picture(png.getvalue(), f"{title} {curves.describe(lines, panels)}")

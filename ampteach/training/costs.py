@@ -1,0 +1,96 @@
+"""What a training step costs in each precision: time and memory."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ampteach.errors import unknown
+from ampteach.precision.conditions import conditions
+from ampteach.precision.device import DTYPES, autocast, device_name, has_bf16
+from ampteach.training.models import seeded, small_resnet
+
+_WARM_UP = 2
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A step's median `seconds`, the bytes `kept` for backward and, on a GPU, the `peak`."""
+
+    seconds: float
+    kept: int
+    peak: int | None
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`by_precision` has a `Cost` for each precision that the device has."""
+
+    set_up: str
+    by_precision: dict[str, Cost]
+
+
+def measure_costs(size: str, device: torch.device) -> Costs:
+    """Time the lessons' "small" ResNet, or a "full" ResNet-50, in fp32 (no TF32), fp16 and bf16."""
+    if size not in ("small", "full"):
+        raise unknown("size", size, ("small", "full"))
+    gpu = device.type == "cuda"
+    with conditions(device, one_thread=size == "small"), seeded(0):
+        if size == "full":
+            from torchvision.models import resnet50
+
+            name, model = "ResNet-50", resnet50(num_classes=10)
+            images = torch.randn((32, 3, 224, 224) if gpu else (8, 3, 96, 96))
+        else:
+            name, model, images = "the small ResNet", small_resnet(10), torch.randn(32, 1, 14, 14)
+        batch = images.to(device), torch.randint(10, (len(images),)).to(device)
+        steps = 20 if gpu or size == "small" else 3
+        costs = {
+            precision: _measure(model.to(device), batch, precision, steps)
+            for precision in DTYPES
+            if precision != "bf16" or has_bf16(device)
+        }
+    where = device_name(device) if gpu else "the CPU, emulated"
+    return Costs(f"{name} at {'×'.join(map(str, images.shape))} on {where}", costs)
+
+
+def _measure(model: nn.Module, batch: tuple[Tensor, Tensor], precision: str, steps: int) -> Cost:
+    device = batch[0].device
+    gpu = device.type == "cuda"
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+    scaler = torch.amp.GradScaler(
+        device.type, 16, enabled=precision == "fp16"
+    )  # so none is skipped
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    kept: dict[int, int] = {}
+
+    def forward() -> Tensor:
+        with autocast(device, precision):
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+    def note(saved: Tensor) -> Tensor:
+        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        forward()
+    times = []
+    for step in range(_WARM_UP + steps):
+        if gpu and step == _WARM_UP:
+            torch.cuda.reset_peak_memory_stats(device)
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        scaler.scale(forward()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if gpu:
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return Cost(
+        statistics.median(times[_WARM_UP:]),
+        sum(size for address, size in kept.items() if address not in weights),
+        torch.cuda.max_memory_allocated(device) if gpu else None,
+    )
