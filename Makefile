@@ -19,12 +19,13 @@ $(READY): pyproject.toml
 endif
 
 .DEFAULT_GOAL := lab
-.PHONY: lab test lint notebooks bench
+.PHONY: lab test lint notebooks evidence docs bench
 
 lab: $(READY)
 	$(PY) -m ampteach lab $(ARGS)
 
 test: lint
+	$(PY) scripts/get_browser.py
 	$(PY) -m pytest tests notebooks --nbval-lax --nbval-current-env --nbval-cell-timeout=300
 
 lint: $(READY)
@@ -35,5 +36,12 @@ lint: $(READY)
 notebooks: $(READY)
 	$(PY) scripts/refresh_notebooks.py
 
+evidence: $(READY)
+	$(PY) scripts/evidence_table.py > docs/evidence.md
+
+docs: $(READY)
+	rm -rf site
+	$(PY) scripts/build_site.py
+
 bench: $(READY)
-	$(PY) benchmarks/speed.py
+	$(PY) benchmarks/speed.py $(ARGS)

@@ -8,6 +8,7 @@ dependencies:
   - torchvision>=0.25
   - numpy>=1.26
   - matplotlib-base>=3.8
+  - pillow>=10
   - jupyterlab>=4.2
   - ipywidgets>=8.1
   - cloudpickle>=3
@@ -16,6 +17,9 @@ dependencies:
   - nbval>=0.11
   - psutil>=6
   - transformers>=4.50
+  - myst-nb>=1.2
+  - furo>=2024.8
+  - hatchling>=1.27
   - ruff
   - mypy
   - pip

@@ -84,6 +84,9 @@ class Case:
                 return parameter
         raise unknown(f"{self.name} parameter", name, (p.name for p in self.parameters))
 
+    def claim(self, name: str) -> Claim:
+        return next(claim for claim in self.claims if claim.name == name)
+
     def settings(
         self, variant: str, changes: Mapping[str, Any], device: torch.device
     ) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from functools import partial
 from torch import nn
 
 from ampteach.cases import bn_nan as small
-from ampteach.cases.declaration import Settings
+from ampteach.cases.declaration import Claim, Settings
 from ampteach.cases.full.scaling_up import scale_up
+from ampteach.cases.measures import learns
 from ampteach.training.architectures import conv_bn_head
 from ampteach.training.models import seeded
 
@@ -25,5 +26,27 @@ CASE = scale_up(
     on_gpu={"resolution": 224, "outlier": 4095.0, "steps": 60, "outlier_step": 40},
     on_cpu={"resolution": 64},
     smallest=16,
-    claims=[],
+    claims=[
+        replace(claim, weights="pre-trained")
+        for claim in (
+            Claim(
+                "broken_poisons_buffers",
+                "one 12-bit image leaves the statistics non-finite",
+                small.POISONED,
+                lambda runs: small.poisoned_channels(runs("broken")),
+                low=1,
+            ),
+            small.CASE.claim("training_recovers"),
+            small.CASE.claim("fixed_learns"),
+            small.CASE.claim("repaired_learns"),
+            learns("fp32", "in fp32 this image does no lasting harm, unlike in the small net", 0.7),
+            Claim(
+                "eight_bits_are_harmless",
+                "nor does an 8-bit image in fp16",
+                "held-out accuracy",
+                lambda runs: runs("broken", outlier=255).metrics["accuracy"],
+                low=0.7,
+            ),
+        )
+    ],
 )

@@ -8,6 +8,7 @@ from ampteach import fixes
 from ampteach.cases import frozen_bn as small
 from ampteach.cases.declaration import Settings, Task, Variant
 from ampteach.cases.full.scaling_up import scale_up
+from ampteach.cases.measures import explodes, learns
 from ampteach.cases.parameters import Number
 from ampteach.training.architectures import deeplabv3
 from ampteach.training.models import seeded
@@ -40,5 +41,11 @@ CASE = scale_up(
     smallest=16,
     parameters=[Number("frozen", "BatchNorm layers frozen, from the input", 60, 0, 60)],
     variants={"low_lr": Variant("frozen, lr 0.001", {"lr": 1e-3})},
-    claims=[],
+    claims=[
+        explodes("broken", "with BatchNorm frozen, DeepLabV3's loss explodes"),
+        explodes("fp32", "it explodes in fp32 too"),
+        learns("bn_training", "with BatchNorm training it learns", 0.55, weights="pre-trained"),
+        learns("fixed", "frozen, with rescaled filters, it learns", 0.55, weights="pre-trained"),
+        learns("low_lr", "frozen, at a tenth of the lr, it learns", 0.55, weights="pre-trained"),
+    ],
 )

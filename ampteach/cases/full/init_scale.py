@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ampteach.cases import init_scale as small
-from ampteach.cases.declaration import Settings
+from ampteach.cases.declaration import Claim, Settings
 from ampteach.cases.full.scaling_up import scale_up
+from ampteach.cases.measures import skipped
 from ampteach.cases.parameters import Choice
 from ampteach.errors import UsageError
 from ampteach.training.architectures import CompactUpscaler, vgg19_features
@@ -49,5 +50,33 @@ CASE = scale_up(
     smallest=16,
     largest=148,  # the held-out photograph is 150 high
     parameters=[Choice("loss", "distance between features", ("l1", "mse", "frobenius"))],
-    claims=[],
+    claims=[
+        skipped(
+            "broken",
+            "with a random VGG19 nothing overflows, so the bug goes unnoticed",
+            high=0,
+            weights="random",
+        ),
+        Claim(
+            "frobenius_shows_the_bug",
+            "with a Frobenius norm, a rebuilt scaler usually skips more steps than a kept one",
+            "extra steps skipped",
+            lambda runs: (
+                runs("broken", loss="frobenius").skips - runs("fixed", loss="frobenius").skips
+            ),
+            low=1,
+            usually=True,
+            weights="random",
+        ),
+        # The next two are the thread's report, for whoever has the weights to test it.
+        Claim(
+            "thread_skips",
+            "with a pre-trained VGG19, a rebuilt scaler skips most steps",
+            "share of steps skipped",
+            lambda runs: runs("broken").skips / runs("broken").steps,
+            low=0.5,
+            weights="pre-trained",
+        ),
+        skipped("fixed", "and one scaler finds its level", high=12, weights="pre-trained"),
+    ],
 )

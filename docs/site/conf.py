@@ -1,0 +1,17 @@
+"""Sphinx's settings. scripts/build_site.py gathers the sources."""
+
+project = html_title = "ampteach"
+extensions = ["myst_nb", "sphinx.ext.autodoc"]
+
+nb_execution_mode = "off"  # the notebooks are saved with their outputs
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+
+default_role = "code"
+autodoc_default_options = {"members": True, "undoc-members": True}
+autodoc_typehints = "none"
+
+html_theme = "furo"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
+html_show_copyright = html_copy_source = False

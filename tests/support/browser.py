@@ -1,0 +1,74 @@
+"""JupyterLab on loopback, started as a reader starts it, and a Chromium to drive it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from scripts.get_browser import on_path
+
+PATIENCE = 180  # seconds
+PANEL = "window.jupyterapp?.shell.currentWidget"
+
+
+@contextmanager
+def jupyterlab(home):
+    """Yields the server's own description of itself, with its `url` and `token`."""
+    kinds = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = os.environ | {name: str(home / name) for name in kinds}
+    command = [sys.executable, "-m", "ampteach", "lab", home / "my lessons é", "--no-browser"]
+    command += [
+        "--allow-root",
+        "--LabApp.expose_app_in_browser=True",
+        # These three would ask the internet.
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    with (home / "lab.log").open("w") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while "is running at" not in (printed := (home / "lab.log").read_text("utf-8")):
+            assert server.poll() is None and time.monotonic() < deadline, printed
+            time.sleep(0.2)
+        yield json.loads(next(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json")).read_text())
+    finally:
+        server.terminate()
+        server.wait(PATIENCE)
+
+
+@contextmanager
+def laptop():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=on_path())
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        page.set_default_timeout(PATIENCE * 1000)
+        yield page
+        browser.close()
+
+
+def command(page, name, **arguments):
+    script = "async ([name, args]) => { await window.jupyterapp.commands.execute(name, args) }"
+    page.evaluate(script, [name, arguments])
+
+
+def wait_until_idle(page):
+    page.wait_for_function(f"{PANEL}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+
+def scroll_to(page, source):
+    """JupyterLab draws only the cells that are in view."""
+    page.evaluate(
+        f"""async source => {{
+            const book = {PANEL}.content;
+            const index = book.widgets.findIndex(c => c.model.sharedModel.source.includes(source));
+            book.activeCellIndex = index;
+            await book.scrollToItem(index, 'start');
+        }}""",
+        source,
+    )
