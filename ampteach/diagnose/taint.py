@@ -124,7 +124,8 @@ class Taint:
         fault = self.origin([divisor])
         # For 1 / (1 + exp(x)), 0 is the right answer.
         wrong = fault and fault.kind == "overflow" and fault.op not in ("exp", "expm1", "cosh")
-        return fault if wrong and not finite(divisor) else None
+        # Clipping divides by the gradients' norm, also on a step that the scaler then skips.
+        return fault if wrong and fault and not (fault.scale_may_cure or finite(divisor)) else None
 
     def follow_epsilon(self, call: Call, low: float, high: float) -> None:
         """Remember for a few operators that an epsilon was rounded away, in case that matters."""

@@ -22,7 +22,7 @@ from ampteach.diagnose.tensors import HALF, extent, flatten
 
 _QUEUE_CALLS, _QUEUE_BYTES = 512, 2**28
 _REMEMBERED_SITES = 100_000
-_OPERATORS: dict[Any, Operator] = {}
+_OPERATORS: dict[int, Operator] = {}  # by id, as an operator's own hash is slow Python
 
 
 def reads_at_once(tensor: Tensor) -> bool:
@@ -48,7 +48,7 @@ class Tracer(private.DispatchMode):
         self._queued_bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = _OPERATORS.get(func) or _OPERATORS.setdefault(func, Operator(func))
+        operator = _OPERATORS.get(id(func)) or _OPERATORS.setdefault(id(func), Operator(func))
         kwargs = kwargs or {}
         if operator.ignored or self.ledger.wrecked:
             return operator.call(*args, **kwargs)

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from support.state import unchanged
 
 import ampteach
-from ampteach import cases
+from ampteach import bundled, cases
 from ampteach.training.models import batchnorms
 
 # Per case: what makes two steps valid, and the least number of weights that is no toy.
@@ -74,3 +75,21 @@ def test_bad_input_gets_one_line(arguments, message):
     with pytest.raises(ValueError) as error:
         ampteach.run(**{"case": "bn_nan", "size": "full"} | arguments)
     assert message in str(error.value) and "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("lesson", ["02", "03", "04", "05", "06"])
+def test_a_lessons_switch_asks_for_runs_that_exist(lesson, monkeypatch):
+    asked, shown = [], []
+
+    def small_instead(case, variant, seed, device, size, **parameters):
+        asked.append(cases.find(case, size).settings(variant, parameters, device))
+        return ampteach.run(case, variant, seed, device, steps=2, **SHORT[case][0])
+
+    monkeypatch.setattr("ampteach.teaching.lesson.run", small_instead)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    (path,) = bundled.folder("notebooks").glob(f"{lesson}*.ipynb")
+    cells = [c for c in json.loads(path.read_bytes())["cells"] if c["cell_type"] == "code"]
+    (switch,) = (cell for cell in cells if "full-size" in cell["metadata"].get("tags", ()))
+    source = "".join([*cells[0]["source"], "\n", *switch["source"]])
+    exec(source.replace("full_size = False", "full_size = True"), {"display": shown.append})
+    assert len(shown[0].rows) == len(asked) >= 2 and "resolution" in asked[0]
