@@ -111,7 +111,7 @@ KINDS = {
         "04_batchnorm_nan",
     ),
     "scale_collapse": Advice(
-        "The scaler skips every step",
+        "The loss scale has collapsed or is stuck",
         "ampteach.fixes.stop_if_scale_collapsed(scaler)  # after scaler.update()",
         "05_multi_loss",
     ),

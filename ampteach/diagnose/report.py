@@ -41,7 +41,7 @@ class Finding:
     def _rows(self) -> dict[str, str]:
         when = [f"step {self.step}", self.phase]
         when += [f"rank {self.rank}"] * (self.rank is not None)
-        when += [f"on {self.count} steps in all"] * (self.count > 1)
+        when += [f"seen on {self.count} of the steps that were checked"] * (self.count > 1)
         what = [f"module {self.module}"] * bool(self.module) + [f"operator {self.op}"] * bool(
             self.op
         )

@@ -17,8 +17,7 @@ class Table:
 
     def _repr_html_(self) -> str:
         def line(cells: Sequence[str], tag: str) -> str:
-            opening = f'<{tag} style="text-align:left">'
-            return f"<tr>{''.join(f'{opening}{html.escape(c)}</{tag}>' for c in cells)}</tr>"
+            return f"<tr>{''.join(_cell(text, tag) for text in cells)}</tr>"
 
         body = "".join(line(row, "td") for row in self.rows)
         return f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
@@ -27,6 +26,11 @@ class Table:
         lines = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(text: str, tag: str) -> str:
+    whole = "" if " " in text else ";white-space:nowrap"  # a browser would break 1e-09 at the dash
+    return f'<{tag} style="text-align:left{whole}">{html.escape(text)}</{tag}>'
 
 
 def _text(value: Any) -> str:

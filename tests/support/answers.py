@@ -56,6 +56,7 @@ def one_update(model, optimizer, scaler, parts):
             "summed, not averaged": {" / len(parts)": ""},
             "clipped to length 1": {"clip_grad_norm_": "clip_grad_value_"},
             "old gradients": {"    optimizer.zero_grad()\n": ""},
+            "update() should be called": {"    scaler.update()": ""},
             "Step through the scaler": {"scaler.step(optimizer)": "optimizer.step()"},
         },
     ),
@@ -104,6 +105,7 @@ def largest_scale(gradients):
         {
             "becomes -": {".abs()": ""},
             "overflows fp16": {"floor": "ceil"},
+            "which overflows": {"65504": "65536"},
             "is the exponent": {"2.0 ** ": ""},
             "no power of two": {"math.floor": ""},
             "twice that": {"65504": "16000"},
@@ -147,6 +149,10 @@ def guarded(model, step):
 """,
         {
             "with .clone()": {"buffer.clone()": "buffer"},
+            "ruined the others too": {
+                "buffer.copy_(old)": "if loss.isnan() or buffer.isinf().any(): buffer.copy_(old)",
+                "    step()\n": "    loss = step()\n",
+            },
             "A good batch was undone": {"if not all(": "if all("},
             "not what they were": {"buffer.copy_(old)": "buffer.nan_to_num_()"},
             "made a running variance inf": {"buffer.isfinite().all()": "not buffer.isnan().any()"},
@@ -166,7 +172,11 @@ def repair(model, batches):
             "only in train mode": {"    model.train()\n": ""},
             "59% of the reset values": {"layer.momentum = None": "pass"},
             "only the last batch": {"layer.momentum = None": "layer.momentum = 1"},
-            "momentum back": {"layer.momentum = momentum": "pass"},
+            "momentum back": {"layer.momentum = momentum": "layer.momentum = 0.1"},
+            "perhaps γ and β": {"reset_running_stats": "reset_parameters"},
+            "num_batches_tracked": {
+                "reset_running_stats()": "running_mean.zero_(); layer.running_var.fill_(1)"
+            },
         },
     ),
     "bounded": Answers(
@@ -240,6 +250,7 @@ def pool(counts, means, variances):
     return mean.float(), (n @ (v + m * m) / n.sum() - mean * mean).float()
 """,
         {
+            "divided by n - 1": {"** 2)).sum()": "** 2)).sum() / (1 - 1 / counts.sum())"},
             "Weight each by its count": {"counts / counts.sum()": "0.5"},
             "Subtract the means first": {
                 "(means - mean) ** 2)).sum()": "means**2)).sum() - mean**2"

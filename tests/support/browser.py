@@ -20,6 +20,11 @@ def jupyterlab(home):
     """Yields the server's own description of itself, with its `url` and `token`."""
     kinds = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(home / name) for name in kinds}
+    settings = home / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text(
+        '{"fetchNews": "false"}'
+    )  # no pop-up
     command = [sys.executable, "-m", "ampteach", "lab", home / "my lessons é", "--no-browser"]
     command += [
         "--allow-root",

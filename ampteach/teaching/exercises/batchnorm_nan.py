@@ -64,6 +64,10 @@ def _examine_guard(answer: Any, device: torch.device) -> str:
         "This batch made a running variance inf, with no NaN anywhere, and it got through. "
         "Test the buffers themselves, with isfinite.",
     )
+    need(
+        torch.equal(_statistics(model), before),
+        "Only the buffers that were non-finite were put back. That batch ruined the others too.",
+    )
     return "Good batches count, and one that makes a statistic NaN or inf leaves no trace."
 
 
@@ -86,6 +90,10 @@ def _examine_repair(answer: Any, device: torch.device) -> str:
     with torch.no_grad(), autocast(device, "fp16"):
         for images, _ in batches_with_outlier(2, 1, device=device):
             model(images)
+    momenta = [0.1, 0.05, 0.2]
+    for layer, momentum in zip(batchnorms(model), momenta, strict=True):
+        layer.momentum = momentum
+        nn.init.constant_(layer.weight, 1.5)  # as training would leave it
     batches = [images for images, _ in fashion_batches(5, device=device)]
     batches[-1] = 0.5 * batches[-1]  # so that the last batch alone is not as good as all five
     right = fixes.recalibrate_batchnorm(copy.deepcopy(model), batches)
@@ -96,7 +104,12 @@ def _examine_repair(answer: Any, device: torch.device) -> str:
     )
     need(
         all(map(torch.equal, model.parameters(), right.parameters())),
-        "The weights have changed. They were never the problem.",
+        "The weights have changed, perhaps γ and β. They were never the problem.",
+    )
+    need(
+        all(layer.get_buffer("num_batches_tracked") <= 5 for layer in batchnorms(model))
+        or error(_statistics(model), _statistics(right)) < 0.05,
+        "The layers still count their old batches, in num_batches_tracked. Reset that too.",
     )
     first, wanted = (batchnorms(m)[0].get_buffer("running_var") for m in (model, right))
     need(
@@ -109,8 +122,8 @@ def _examine_repair(answer: Any, device: torch.device) -> str:
         "reset values is still in them; with momentum 1, only the last batch is.",
     )
     need(
-        all(layer.momentum == 0.1 for layer in batchnorms(model)),
-        "The statistics are right. Now put each layer's momentum back, for the training to come.",
+        [layer.momentum for layer in batchnorms(model)] == momenta,
+        "The statistics are right. Now put each layer's own momentum back.",
     )
     return "The statistics are those of the clean batches, and nothing else has changed."
 

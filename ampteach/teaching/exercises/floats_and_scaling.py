@@ -94,7 +94,7 @@ def _gradient(model: nn.Module) -> Tensor:
 def _examine_update(answer: Any, device: torch.device) -> str:
     model, reference = new_classifier(device=device), new_classifier(device=device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that `reference` stays equal
-    scaler = torch.amp.GradScaler(device.type, 1024)
+    scaler = torch.amp.GradScaler(device.type, 1024, growth_interval=1)
     applied: list[Tensor] = []
     optimizer.register_step_pre_hook(lambda *_: applied.append(_gradient(model)))
     ((images, labels),) = fashion_batches(1, device=device)
@@ -123,6 +123,8 @@ def _examine_update(answer: Any, device: torch.device) -> str:
         "The applied gradient is four times too long: the parts' losses are summed, not averaged.",
     )
     need(error(applied[0], true) < 0.05, "The applied gradient is not that of the whole batch.")
+    need(scaler.get_scale() == 2048, "scaler.update() should be called once, after the step.")
+    scaler.set_growth_interval(1000)
     true = update(5)
     need(
         len(applied) == 1 and error(applied[0], true / true.norm()) < 0.05,
@@ -133,7 +135,7 @@ def _examine_update(answer: Any, device: torch.device) -> str:
         not applied and all_finite(model.parameters()),
         "A batch that overflows should be skipped. Step through the scaler.",
     )
-    need(scaler.get_scale() == 512, "After an overflow the scale should halve, once.")
+    need(scaler.get_scale() == 1024, "After an overflow the scale should halve, once.")
     true = update(0.05)
     need(
         len(applied) == 1 and error(applied[0], true) < 0.05,

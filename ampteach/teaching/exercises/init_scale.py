@@ -19,7 +19,7 @@ def largest_scale(gradients: dict[str, torch.Tensor]) -> float:
 
 def _examine_scale(answer: Any, device: torch.device) -> str:
     real = first_gradients(device=device)
-    for factor in (1, -1, 3e-4, -700):
+    for factor in (1, -1, 3e-4, -700, 255.97 / 150):
         gradients = {name: factor * gradient for name, gradient in real.items()}
         gradients["generator.conv1 bias"][0] = -150 * abs(factor)
         right = largest_scale(gradients)

@@ -76,7 +76,7 @@ def _examine_weight(answer: Any, device: torch.device) -> str:
         need(
             all(p.grad is None or not p.grad.any() for p in model.parameters()),
             "Measuring left something in .grad, which the next update would apply. "
-            "Use torch.autograd.grad, not backward.",
+            "backward writes to every weight, not only to yours; torch.autograd.grad to none.",
         )
         need(
             not math.isclose(found, 0.1 * main.item() / extra.item(), rel_tol=1e-3),

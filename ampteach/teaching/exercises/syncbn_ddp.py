@@ -92,6 +92,10 @@ def _examine_pool(answer: Any, device: torch.device) -> str:
             "It should return two tensors: the mean and the variance.",
         )
         whole = torch.cat(parts)
+        need(
+            not error(tensor(result[1], ()), whole.var()) < 1e-3,
+            "That variance is divided by n - 1. BatchNorm normalises with the plain mean, over n.",
+        )
         rights = whole.mean(), whole.var(correction=0)
         for name, found, right in zip(("mean", "variance"), result, rights, strict=True):
             need(
