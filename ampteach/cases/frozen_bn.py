@@ -81,7 +81,7 @@ def outcome(run: Run) -> str:
         )
     if run.exploded_at is not None:
         return f"The loss was ten times its start at step {run.exploded_at}; {accuracy}."
-    if run.metrics["accuracy"] < 0.2:
+    if run.metrics["accuracy"] < 0.25:
         return f"No explosion, but little was learned: {accuracy}, and chance is 10%."
     return f"It learns: {accuracy}."
 

@@ -96,7 +96,7 @@ def nan_losses(variant: str, text: str, **bounds: Any) -> Claim:
     return Claim(f"{variant}_nan_losses", text, "non-finite losses", measure, **bounds)
 
 
-def against_one_rank(variant: str, text: str, **bounds: Any) -> Claim:
+def _against_one_rank(variant: str, text: str, **bounds: Any) -> Claim:
     def measure(runs: Runs) -> float:
         return runs(variant).metrics["eval_loss"] / runs("one_rank").metrics["eval_loss"]
 
@@ -140,12 +140,12 @@ CASE = Case(
         nan_losses("broken", "a crop with no labels makes the loss NaN with 2 x 1", low=1),
         nan_losses("one_rank", "the same data gives no NaN with 1 x 2", high=0),
         nan_losses("fixed", "nor with 2 x 1 and the global mean", high=0),
-        against_one_rank("fixed", "which matches 1 x 2", low=0.98, high=1.02),
+        _against_one_rank("fixed", "which matches 1 x 2", low=0.98, high=1.02),
         learns("fixed", "and learns", 0.8),
         nan_losses("fp32", "the NaN is there in fp32 too", low=1),
         skipped("broken", "with the stock loss the gradients stay finite", high=0),
         skipped("by_hand", "with a masked mean written by hand they do not", low=1),
-        against_one_rank(
+        _against_one_rank(
             "unsynced",
             "without synchronised BatchNorm the loss is higher",
             low=1.05,

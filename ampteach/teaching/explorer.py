@@ -24,7 +24,7 @@ from ampteach.teaching.slices import Job, Slices
 from ampteach.training.record import Run
 
 _REMEMBERED = 64
-_SLICE, _BETWEEN_FRAMES = 0.08, 0.35  # seconds of training
+_SLICE, _BETWEEN_FRAMES = 0.1, 0.4  # seconds of training
 
 
 def explore(case: str, seed: int = 0, device: str | torch.device | None = None) -> widgets.Widget:

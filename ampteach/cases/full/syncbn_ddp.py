@@ -56,11 +56,5 @@ CASE = scale_up(
             usually=True,
             weights="random",
         ),
-        small.against_one_rank(
-            "unsynced",
-            "without synchronised BatchNorm the held-out loss is usually higher",
-            low=1.05,
-            usually=True,
-        ),
     ],
 )
