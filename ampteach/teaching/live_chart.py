@@ -27,7 +27,7 @@ def _canvas(panels: tuple[str, ...]) -> FigureCanvasAgg:
         # Left to place these itself, matplotlib lays every tick out three times.
         axes.set_title("", y=1)
         axes.xaxis.set_label_coords(0.5, -0.3 if _HISTOGRAM in panels else -0.13)
-        axes.yaxis.set_label_coords(-0.012 - 0.072 * len(panels), 0.5)
+        axes.yaxis.set_label_coords(-0.06 / axes.get_position().width, 0.5)
     return FigureCanvasAgg(figure)
 
 
