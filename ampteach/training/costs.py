@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ampteach.errors import unknown
 from ampteach.precision.conditions import conditions
 from ampteach.precision.device import DTYPES, autocast, device_name, has_bf16
+from ampteach.training.data import Batch
 from ampteach.training.models import seeded, small_resnet
 
 _WARM_UP = 2
@@ -48,49 +49,51 @@ def measure_costs(size: str, device: torch.device) -> Costs:
             name, model, images = "the small ResNet", small_resnet(10), torch.randn(32, 1, 14, 14)
         batch = images.to(device), torch.randint(10, (len(images),)).to(device)
         steps = 20 if gpu or size == "small" else 3
-        costs = {
-            precision: _measure(model.to(device), batch, precision, steps)
-            for precision in DTYPES
-            if precision != "bf16" or has_bf16(device)
-        }
+        costs = _measure(model.to(device), batch, steps)
     where = device_name(device) if gpu else "the CPU, emulated"
     return Costs(f"{name} at {'×'.join(map(str, images.shape))} on {where}", costs)
 
 
-def _measure(model: nn.Module, batch: tuple[Tensor, Tensor], precision: str, steps: int) -> Cost:
-    device = batch[0].device
-    gpu = device.type == "cuda"
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
-    scaler = torch.amp.GradScaler(
-        device.type, 16, enabled=precision == "fp16"
-    )  # so none is skipped
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    kept: dict[int, int] = {}
+def _loss(model: nn.Module, batch: Batch, precision: str) -> Tensor:
+    with autocast(batch[0].device, precision):
+        return F.cross_entropy(model(batch[0]), batch[1])
 
-    def forward() -> Tensor:
-        with autocast(device, precision):
-            return F.cross_entropy(model(batch[0]), batch[1])
+
+def _kept(model: nn.Module, batch: Batch, precision: str) -> int:
+    sizes: dict[int, int] = {}
 
     def note(saved: Tensor) -> Tensor:
-        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
         return saved.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        forward()
-    times = []
-    for step in range(_WARM_UP + steps):
-        if gpu and step == _WARM_UP:
-            torch.cuda.reset_peak_memory_stats(device)
-        began = time.perf_counter()
-        optimizer.zero_grad()
-        scaler.scale(forward()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        if gpu:
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return Cost(
-        statistics.median(times[_WARM_UP:]),
-        sum(size for address, size in kept.items() if address not in weights),
-        torch.cuda.max_memory_allocated(device) if gpu else None,
-    )
+        _loss(model, batch, precision)
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def _measure(model: nn.Module, batch: Batch, steps: int) -> dict[str, Cost]:
+    device = batch[0].device
+    precisions = [name for name in DTYPES if name != "bf16" or has_bf16(device)]
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+    # The scale is low, so that no step is skipped.
+    scalers = {p: torch.amp.GradScaler(device.type, 16, enabled=p == "fp16") for p in precisions}
+    times: dict[str, list[float]] = {precision: [] for precision in precisions}
+    peaks: dict[str, int] = {}
+    for _ in range(_WARM_UP + steps):
+        for precision, scaler in scalers.items():  # in turns, so that a busy moment slows all alike
+            optimizer.zero_grad()
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(device)
+            began = time.perf_counter()
+            scaler.scale(_loss(model, batch, precision)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+                peaks[precision] = torch.cuda.max_memory_allocated(device)
+            times[precision].append(time.perf_counter() - began)
+    return {
+        p: Cost(statistics.median(times[p][_WARM_UP:]), _kept(model, batch, p), peaks.get(p))
+        for p in precisions
+    }
