@@ -44,7 +44,7 @@ def measure_costs(size: str, device: torch.device) -> Costs:
             from torchvision.models import resnet50
 
             name, model = "ResNet-50", resnet50(num_classes=10)
-            images = torch.randn((32, 3, 224, 224) if gpu else (8, 3, 96, 96))
+            images = torch.randn(32 if gpu else 4, 3, 224, 224)
         else:
             name, model, images = "the small ResNet", small_resnet(10), torch.randn(32, 1, 14, 14)
         batch = images.to(device), torch.randint(10, (len(images),)).to(device)

@@ -7,6 +7,7 @@ nb_execution_mode = "off"  # the notebooks are saved with their outputs
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
+smartquotes = False  # they would curl the quotes of string values in docstrings
 default_role = "code"
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_typehints = "none"

@@ -31,6 +31,8 @@ class FakeGpu(TorchFunctionMode):
         places = [getattr(a, "device", a) for a in tree_leaves((args, kwargs))]
         if not any(isinstance(place, torch.device) and place.type == "cuda" for place in places):
             return function(*args, **kwargs)
+        if function is torch.Tensor.item:  # a held-out loss; fake tensors have no values
+            return 1.0
         with self.fake:
             if function is torch.Tensor.to and args[0].is_cpu:
                 return torch.empty(args[0].shape, dtype=args[0].dtype, device="cuda")
@@ -61,12 +63,13 @@ def forward_pass(monkeypatch):
     monkeypatch.setattr(fixes, "balance_losses", stop)
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda tensor: True)
 
-    def run(name, variant):
-        case = cases.find(name)
+    def run(name, variant, size="small"):
+        case, device = cases.find(name, size), torch.device("cuda")
         changes = {"layout": "1x2", "steps": 2} if name == "syncbn_ddp" else {}
-        monkeypatch.setattr("ampteach.cases.underflow.held_out_loss", lambda model: 1.0)
+        if size == "full":
+            changes["resolution"] = max(case.parameter("resolution").low, 32)
         with FakeGpu(), pytest.raises(ReachedBackward) as reached:
-            next(case.train(Settings(**case.settings(variant, changes)), 0, torch.device("cuda")))
+            next(case.train(Settings(**case.settings(variant, changes, device)), 0, device))
         return reached.value.args[0]
 
     return run
@@ -77,6 +80,11 @@ def forward_pass(monkeypatch):
 )
 def test_no_tensor_is_left_on_the_cpu(forward_pass, name, variant):
     assert forward_pass(name, variant).device.type == "cuda"
+
+
+@pytest.mark.parametrize("name", cases.SIZES["full"])
+def test_nor_at_full_size(forward_pass, name):
+    assert forward_pass(name, "fixed", "full").device.type == "cuda"
 
 
 def test_synchronised_batchnorm_and_the_global_mean(monkeypatch):

@@ -12,7 +12,7 @@ def test_just_that_many_crops_are_empty(unlabelled):
 
 
 def test_more_than_there_are():
-    with pytest.raises(ValueError, match="unlabelled must be from 0 to twice steps"):
+    with pytest.raises(ValueError, match="unlabelled must be from 0 to the number of crops"):
         scene_batches(10, 21)
 
 
