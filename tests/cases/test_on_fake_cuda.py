@@ -47,7 +47,7 @@ def forward_pass(monkeypatch):
     def autocast(device_type, dtype=torch.float16, enabled=True):
         return cuda_autocast(dtype, enabled)
 
-    def convert(model, function):  # torch's own swaps tensors in place, which fake ones refuse
+    def convert(model, function, **_):  # torch swaps tensors in place, which fake ones refuse
         for module in model.modules():
             for name, p in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(function(p.detach()), p.requires_grad))
