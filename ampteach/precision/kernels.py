@@ -4,6 +4,7 @@ Tensor cores do nearly the same. The operands and the result really are 16-bit, 
 underflow are real.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +23,27 @@ _SLOW_IN_HALF = (
 # CUDA runs these in 16 bits. The CPU, in some supported version, has no kernel for that.
 _MISSING_IN_HALF = ("avg_pool3d", "avg_pool3d_backward", "trace")
 WIDENED = _SLOW_IN_HALF + _MISSING_IN_HALF
+_FILTERS_AT = {"convolution": 1, "convolution_backward": 2}
+
+
+class _Scratch(threading.local):
+    """Room for one widened tensor. For large filters, fresh pages cost more than the copy does."""
+
+    room: torch.Tensor | None = None
+
+    def widen(self, value: torch.Tensor) -> torch.Tensor:
+        if value.numel() < 2**17 or not value.is_contiguous():
+            return value.float()
+        if self.room is None or len(self.room) < value.numel():
+            with torch.inference_mode(False):
+                self.room = torch.empty(value.numel(), dtype=torch.float32, device="cpu")
+        return self.room.as_strided(value.shape, value.stride()).copy_(value.detach())
 
 
 def install(overrides: private.Overrides) -> None:
     # Take every stock kernel before any is replaced.
-    kernels = {name: _widened(name) for name in WIDENED}
+    scratch = _Scratch()
+    kernels = {name: _widened(name, scratch) for name in WIDENED}
     for name, kernel in kernels.items():
         overrides.add(f"aten::{name}", "CPU", kernel, keyset=True)
 
@@ -35,7 +52,7 @@ def _widen(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALF else value
 
 
-def _widened(name: str) -> Callable[..., Any]:
+def _widened(name: str, scratch: _Scratch) -> Callable[..., Any]:
     stock = torch.library.get_kernel(f"aten::{name}", "CPU")
     # Attention's later arguments, the mask and the log-sum-exp, may be fp32 in a 16-bit call.
     operands = slice(3) if name.startswith(_ATTENTION) else slice(None)
@@ -46,6 +63,8 @@ def _widened(name: str) -> Callable[..., Any]:
             isinstance(a, torch.Tensor) and a.dtype != dtype for a in args[operands]
         ):  # mixed dtypes are the caller's bug, and the stock kernel says so
             return stock.call_boxed(keyset, *args, **kwargs)
+        if (at := _FILTERS_AT.get(name)) is not None:
+            args = (*args[:at], scratch.widen(args[at]), *args[at + 1 :])
         wide = {key: _widen(value) for key, value in kwargs.items()}
         result = stock.call_boxed(keyset, *map(_widen, args), **wide)
         if isinstance(result, torch.Tensor):

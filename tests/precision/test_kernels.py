@@ -78,3 +78,19 @@ def test_a_kernel_that_the_cpu_lacks_has_a_backward_too():
     with emulate_cuda():
         F.avg_pool3d(x, 2).sum().backward()
     assert x.grad.eq(0.125).all()
+
+
+def test_large_filters_share_their_scratch_room_without_mixing():
+    x = torch.randn(1, 128, 4, 4).half().requires_grad_()
+    filters = [(torch.randn(n, 128, 3, 3) / 30).half().requires_grad_() for n in (128, 160, 128)]
+
+    def results(dtype):
+        outputs = [F.conv2d(x.to(dtype), w.to(dtype)) for w in filters]
+        return [*outputs, *torch.autograd.grad([y.sum() for y in outputs], [x, *filters])]
+
+    with ampteach.emulate_cuda():
+        with torch.inference_mode():
+            F.conv2d(x, filters[1])
+        found = results(torch.float16)
+    for half, wide in zip(found, results(torch.float32), strict=True):
+        torch.testing.assert_close(half, wide.half(), atol=0.02, rtol=0.005)
