@@ -17,7 +17,7 @@ TARGETS = {"first curve": 0.3, "finished": 1.5, "remembered": 0.15}
 
 
 def _move(explorer: Any, control: Any, index: int) -> list[float]:
-    """The times at which pictures were sent."""
+    """The times at which pictures were sent, and at which all was done."""
     sent, began = [], time.perf_counter()
 
     def note(change: object) -> None:
@@ -26,7 +26,7 @@ def _move(explorer: Any, control: Any, index: int) -> list[float]:
     explorer.picture.observe(note, "value")
     control.index = index
     explorer.picture.unobserve(note, "value")
-    return sent
+    return [*sent, time.perf_counter() - began]
 
 
 def widgets(device: torch.device) -> None:

@@ -131,13 +131,16 @@ class Tracer(private.DispatchMode):
             return True
         if self.audit and (half or operator.product):
             return False
-        if not half:
-            return all(math.isfinite(tensor.sum().item()) for tensor in results)
-        if operator.name in EPSILON_OPERATORS and not all(getattr(a, "ndim", 0) for a in args):
+        if half and operator.product:  # near fp16's limit it is headroom, whatever the step
+            return all(-4096 < low <= high < 4096 for low, high in map(extent, results))
+        if (
+            half
+            and operator.name in EPSILON_OPERATORS
+            and not all(getattr(a, "ndim", 0) for a in args)
+        ):
             return False  # one operand is a constant
-        # A product that nears fp16's limit belongs in the headroom, whatever the step.
-        limit = 2.0**12 if operator.product else math.inf
-        return all(-limit < low <= high < limit for low, high in map(extent, results))
+        # The cheapest reduction. A sum that itself overflows only earns the call a closer look.
+        return math.isfinite(sum([tensor.sum().item() for tensor in results]))
 
     def _note_forward(
         self, operator: Operator, args: Any, results: list[Tensor], site: Site

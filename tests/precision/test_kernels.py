@@ -88,7 +88,7 @@ def test_large_filters_share_their_scratch_room_without_mixing():
         outputs = [F.conv2d(x.to(dtype), w.to(dtype)) for w in filters]
         return [*outputs, *torch.autograd.grad([y.sum() for y in outputs], [x, *filters])]
 
-    with ampteach.emulate_cuda():
+    with emulate_cuda():
         with torch.inference_mode():
             F.conv2d(x, filters[1])
         found = results(torch.float16)
