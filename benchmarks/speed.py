@@ -14,13 +14,13 @@ import waits
 from ampteach.precision.device import describe
 
 PARTS = {
+    "moves": growth.many_moves,  # these two first, before a large heap can hide their growth
+    "longer": growth.longer_runs,
     "emulation": steps.emulation,
     "watch": steps.watching,
     "widgets": waits.widgets,
     "lessons": waits.lessons,
     "help": waits.command_line,
-    "longer": growth.longer_runs,
-    "moves": growth.many_moves,
 }
 ON_ONE_DEVICE = ("lessons", "help")  # a lesson chooses its own
 NEEDS = {"widgets": "ipywidgets", "moves": "ipywidgets", "lessons": "nbclient"}
