@@ -41,7 +41,7 @@ class Record:
 
 def read(path: Path) -> Record:
     try:
-        content = json.loads(path.read_text("utf-8"))
+        content = json.loads(path.read_bytes())  # bytes, so that a byte order mark is understood
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise UsageError(f"{path} has format {version}; reading it needs a newer ampteach")
         return parse(content)
