@@ -14,7 +14,7 @@ def test_the_answers():
     code = [source for kind, source in cells if kind == "code"]
     answers = re.findall(r"Replace `(.+?)` by `(.+?)`", "".join(source for _, source in cells))
     names, threads = {}, torch.get_num_threads()
-    exec(code[0] + "\n" + code[1], names)
+    exec("\n".join(code[:3]), names)
     for number, (old, new) in enumerate(answers, start=1):
         (mystery,) = [source for source in code if f"run, report_{number} =" in source]
         assert mystery.count(old) == 1

@@ -31,7 +31,7 @@ _UNCHECKED = {
     "the shape of its result depends on the data": "linalg_lstsq torchvision::nms",
     "takes named tensors, which fake tensors do not support": """cumprod.dimname cumsum.dimname
         log_softmax.Dimname softmax.Dimname prod.dim_Dimname sum.dim_DimnameList
-        norm.names_ScalarOpt_dim""",
+        norm.names_ScalarOpt_dim index_copy.dimname""",
 }
 UNCHECKED = {
     name if "::" in name else f"aten::{name}": reason
@@ -40,7 +40,7 @@ UNCHECKED = {
 }
 # No rule on CUDA, and a CPU kernel that refuses 16 bits. Fake kernels refuse nothing.
 NO_HALF_KERNEL = re.compile(
-    r"linalg_|cholesky|inverse|svd|lu_|orgqr|ormqr|triangular|polar|margin_loss_forward"
+    r"linalg_|cholesky|inverse|svd|lu_|qr|triangular|polar|margin_loss_forward"
 )
 
 

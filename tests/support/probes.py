@@ -44,6 +44,7 @@ _TABLE = {
     "fft_ihfft": (M,),
     """inverse pinverse geqrf svd cholesky_inverse _lu_with_info linalg_cholesky linalg_cholesky_ex
     linalg_cond linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex
+    cholesky qr
     linalg_qr linalg_svd linalg_svdvals linalg_matrix_rank.atol_rtol_float linalg_matrix_sqrth
     linalg_matrix_rank.atol_rtol_tensor""": (EYE,),
     """mm matmul linear linalg_vecdot pow.Tensor_Tensor atan2 cosine_similarity cdist dist kl_div
