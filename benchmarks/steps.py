@@ -89,7 +89,7 @@ def watching(device: torch.device) -> None:
         for precision in ("fp32", "fp16"):
             train = trainer(model.to(device), inputs.to(device), precision)
             train(1, observers["watch"])
-            times = interleaved({key: partial(train, 50, o) for key, o in observers.items()}, 3)
+            times = interleaved({key: partial(train, 50, o) for key, o in observers.items()}, 9)
             over = {key: ratios(values, times["plain"]) for key, values in times.items()}
             print(f"  {name}, {precision}\n    watch: {against(over['watch'], 'x', 1.3)}")
             print(f"    light: {against(over['light'], 'x', 1.05)}")
