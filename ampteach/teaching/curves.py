@@ -23,15 +23,18 @@ _NAMES = {
     "contrastive": "contrastive loss",
     "first_gradients": "the first gradients",
     "running_var": "largest running variance",
-    "moved": "share of weights that moved",
+    "moved": "fraction of weights changed",
     "early_loss": "loss on the first 256 tokens",
-    "late_loss": "loss on the other 256",
+    "late_loss": "loss on the last 256 tokens",
     "largest_product": "largest magnitude of q·k",
-    "gradients_lost": "share of gradient entries lost",
+    "gradients_lost": "fraction of gradient entries lost",
 }
 _MARKS = {"x": "NaN or inf", "^": "above the axis", "|": "step skipped", "o": "exactly 0"}
 _REFERENCES = ("fp32", "one_rank", "one_optimizer")  # drawn wide: other runs often lie on them
 _ROW = 0.05  # of a panel's height, for each row of marks
+_TOUCHING = 0.01  # of the curves' range: two lines that are closer than this look like one
+_MOSTLY = 0.5  # a line is hidden if later lines cover at least this fraction of its points
+_RIM = 3.0  # points of width that a hidden line gets beyond that of the line on top
 
 
 @style.styled
@@ -88,23 +91,25 @@ def draw_panel(axes: Axes, key: str, lines: Lines, ceiling: float, steps: int = 
     """Draw one entry of every run, over at least `steps`. Returns the kinds of mark used."""
     base, rows, zero_rows = 2 if key == "scale" else 10, 0, 0
     used: set[str] = set()
-    seen: list[float] = []
-    signed = any((series(run, key) < 0).any() for run, _ in lines)
-    for run, look in lines:
-        values = series(run, key)
-        with np.errstate(all="ignore"):
-            # asinh is a logarithm that can cross zero.
-            heights = np.arcsinh(values / 2) if signed else np.log(values)
-            heights /= math.log(base)
+    entries = [series(run, key) for run, _ in lines]
+    signed = any((values < 0).any() for values in entries)
+    curves = [_heights(values, base, signed) for values in entries]
+    seen = [
+        height
+        for values, heights in zip(entries, curves, strict=True)
+        for height in heights[np.isfinite(heights) & (values <= ceiling)]
+    ]
+    tolerance = _TOUCHING * (max(seen, default=0) - min(seen, default=0))
+    visible = _keep_visible(curves, [look for _, look in lines], tolerance)
+    for (run, look), values, heights, line in zip(lines, entries, curves, visible, strict=True):
         finite = np.isfinite(values)
         marks = {"x": ~finite, "^": finite & (values > ceiling)}
         marks["o"] = (values == 0) & (not signed)
         if key == "scale":
             marks["|"] = np.array(run.history["skipped"])
-        seen.extend(heights[np.isfinite(heights) & (values <= ceiling)])
         drawn = np.pad(np.isfinite(heights), 1)
         alone = np.flatnonzero(drawn[1:-1] & ~drawn[:-2] & ~drawn[2:])  # a line would not show them
-        axes.plot(np.where(drawn[1:-1], heights, np.nan), ".-", markevery=list(alone), **look)
+        axes.plot(heights, ".-", markevery=list(alone), **line)
         marks = {mark: where for mark, where in marks.items() if where.any()}
         for mark, where in marks.items():
             at = np.flatnonzero(where)
@@ -135,6 +140,39 @@ def draw_panel(axes: Axes, key: str, lines: Lines, ceiling: float, steps: int = 
     else:
         style.log_ticks(axes.yaxis, base)
     return used
+
+
+def _heights(values: np.ndarray, base: int, signed: bool) -> np.ndarray:
+    """The logarithm of each value, or NaN where there is none to draw."""
+    with np.errstate(all="ignore"):
+        # asinh is a logarithm that can cross zero.
+        heights = (np.arcsinh(values / 2) if signed else np.log(values)) / math.log(base)
+    return np.where(np.isfinite(heights), heights, np.nan)
+
+
+def _keep_visible(
+    curves: Sequence[np.ndarray], looks: Sequence[dict[str, Any]], tolerance: float
+) -> list[dict[str, Any]]:
+    """Widen each line that later lines would hide, so that it shows on both sides of them.
+
+    A run that fails is often the same as its fixed run up to the failure, and has no line after it.
+    """
+    widened = [{"lw": style.LINE_WIDTH, **look} for look in looks]
+    for index in reversed(range(len(curves))):
+        curve, look = curves[index], widened[index]
+        covered, widest = np.zeros(len(curve), dtype=bool), 0.0
+        for later, its_look in zip(curves[index + 1 :], widened[index + 1 :], strict=True):
+            if "alpha" in its_look:  # a pale line hides nothing
+                continue
+            shared = min(len(curve), len(later))
+            touching = np.abs(curve[:shared] - later[:shared]) <= tolerance
+            covered[:shared] |= touching
+            if touching.any():
+                widest = max(widest, its_look["lw"])
+        if covered.any() and covered.sum() >= _MOSTLY * np.isfinite(curve).sum():
+            look["lw"] = max(look["lw"], widest + _RIM)
+            look["ms"] = 2 * (look["lw"] + style.LINE_WIDTH)  # for a point with no neighbour
+    return widened
 
 
 def _signed_power(height: float, position: object) -> str:

@@ -39,6 +39,7 @@ _VARIANTS = {
 _COLOURS = {name: colour for colour, names in _VARIANTS.items() for name in names.split()}
 
 WIDTH, DPI = 8.6, 120
+LINE_WIDTH = 1.5
 TITLE: Any = {"x": 0.008, "ha": "left", "fontsize": 11, "fontweight": "bold"}
 _RC: Any = {
     "font.size": 9.5,
@@ -46,7 +47,7 @@ _RC: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "lines.linewidth": 1.5,
+    "lines.linewidth": LINE_WIDTH,
     "text.parse_math": False,  # a reader's label is text, dollar signs and all
 }
 
@@ -58,7 +59,7 @@ def colour(variant: str) -> str:
 
 def line(variant: str, label: str) -> dict[str, Any]:
     """How a variant's line looks. fp32 is wide and pale, since other runs often lie on it."""
-    width = {"lw": 4, "alpha": 0.35} if variant == "fp32" else {"lw": 1.5}
+    width = {"lw": 4, "alpha": 0.35} if variant == "fp32" else {"lw": LINE_WIDTH}
     return {"color": colour(variant), "label": label, **width}
 
 
