@@ -134,7 +134,7 @@ def _layers(
 
 
 def _gaps(trial: Trial, whole: Shadowed) -> list[str]:
-    gaps = ["Other inputs than this one, and whether an error of this size matters for your task."]
+    gaps = ["Inputs other than this one, and whether an error of this size matters for your task."]
     if not trial.gradients:
         gaps.append("Gradients: pass gradients=True.")
     if any(p.dtype in HALF for p in trial.model.parameters()):
@@ -146,6 +146,7 @@ def _gaps(trial: Trial, whole: Shadowed) -> list[str]:
         )
     if skipped := sorted(whole.shadows.unfollowed):
         gaps.append(
-            f"The insides of {', '.join(skipped)}: their error is in the total, but in no layer."
+            f"What happens inside {', '.join(skipped)}: that error counts in the total, but is "
+            "not attributed to any layer."
         )
     return gaps

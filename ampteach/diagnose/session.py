@@ -260,10 +260,14 @@ class Session:
         run, switch = self.run, self.switch
         tracing = run.stage is Stage.TRACING
         if tracing and not switch.is_mine():
-            run.note("Single operators of a loop in another thread; enter the watch in that one.")
+            run.note(
+                "Individual operators of a loop in another thread; enter the watch in that one."
+            )
             run.coverage.missed_operators = True
         elif self.between_graphs and (tracing or run.full) != switch.eager:
-            run.note("Single operators of a step that is compiled as a whole; use the full level.")
+            run.note(
+                "Individual operators of a step that is compiled as a whole; use the full level."
+            )
         else:
             switch.set(eager=run.full or tracing, tracing=tracing and not self._paused)
 

@@ -12,13 +12,15 @@ BAD_INPUT = Kind(
     "bad_input",
     order=70,
     heading="The data is not finite",
-    found_when="inputs, targets or initial weights are non-finite",
+    found_when="The inputs, the targets or the initial weights contain NaN or inf.",
     fix="known = data.isfinite()\n"
     "data = torch.where(known, data, 0)  # before any arithmetic; then mask the loss by known",
     lesson="07_your_own_model",
 )
 _RELOAD = "model.load_state_dict(torch.load(earlier_checkpoint))  # in fp32"
-_FROM_THE_START = "{} was non-finite before any update: it was loaded, cast or initialised so."
+_FROM_THE_START = (
+    "{} was non-finite before any update: it came from loading, casting or initialising the model."
+)
 
 
 class BadInput(Check):
@@ -35,9 +37,9 @@ class BadInput(Check):
         earlier = arrival.tensor is not None
         where = "is already in a tensor that this line uses" if earlier else "enters the data here"
         cause = (
-            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No arithmetic that was watched "
-            "made it, and no precision would help. Multiplying by a mask does not remove it: "
-            "0 times it is NaN."
+            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator produced it, "
+            "so higher precision would not help. Multiplying by a mask does not remove it, "
+            "because 0 * NaN and 0 * inf are both NaN."
         )
         fault = call.fault(BAD_INPUT.name, cause, **details)
         return replace(fault, site=fault.site._replace(module=None)) if earlier else fault

@@ -20,25 +20,27 @@ from ampteach.diagnose.rerun.witness import Testimony, in_fp32, repeatable, test
 CANCELLATION = Kind(
     "cancellation",
     order=102,
-    heading="Rounding errors survive a cancellation",
-    found_when="a difference of nearly equal numbers makes a result non-finite, or puts it over "
-    "12% from the same operators in fp32",
+    heading="Catastrophic cancellation amplifies rounding errors",
+    found_when="Nearly equal numbers are subtracted, and the result is non-finite or differs from "
+    "the fp32 reference by more than 12%.",
     fix=causes.IN_FP32,
     lesson="07_your_own_model",
 )
 AMPLIFIED_ROUNDING = Kind(
     "amplified_rounding",
     order=230,
-    heading="Rounding errors are multiplied",
-    found_when="`compare` only: the error grows by no mechanism that has a name here",
+    heading="Rounding errors are amplified",
+    found_when="The error grows, but by none of the other mechanisms in this table. Only "
+    "`compare` reports it.",
     fix=causes.IN_FP32,
     lesson="08_bf16",
 )
 DIFFERENT_PATH = Kind(
     "different_path",
     order=240,
-    heading="The 16-bit run takes another path",
-    found_when="`compare` only: a decision flips, or the code depends on the dtype",
+    heading="The 16-bit run takes a different path from the fp32 run",
+    found_when="A decision, such as an argmax, comes out differently in 16 bits, or the code "
+    "depends on the dtype. Only `compare` reports it.",
     fix=causes.IN_FP32,
     lesson="07_your_own_model",
 )
@@ -109,7 +111,10 @@ class Cancellation(Check):
             return
         words = causes.explain(testimony)
         if words.kind in _REPORTED:
-            cause = f"{words.cause} As it is, {what} is {percent(testimony.error)} from fp32."
+            cause = (
+                f"{words.cause} Without that change, {what} differs from the fp32 reference by "
+                f"{percent(testimony.error)}."
+            )
             op = causes.operator_name(words.parted)
             site = words.blamed.site
             yield Fault(words.kind, when, "forward", site, cause, op, words.operands, words.fix)

@@ -20,8 +20,9 @@ CLIPPED_BEFORE_UNSCALE = Kind(
     "clipped_before_unscale",
     order=30,
     heading="Gradients are clipped while still scaled",
-    found_when="scaled gradients are clipped to a round bound, also in a hook; or shrunk over "
-    "twentyfold, other than by a whole number",
+    found_when="Gradients that still contain the loss scale are clipped to a round threshold such "
+    "as 1.0, in the loop or in a hook. Also when they shrink more than 20 times, by a factor that "
+    "is not an integer.",
     fix="scaler.unscale_(optimizer)  # first, and then clip as before",
     lesson="01_floats_and_scaling",
     fix_under={
@@ -55,8 +56,8 @@ class ClippedBeforeUnscale(Check):
         if scale <= 1 or by_count or meant:
             return
         cause = (
-            f"{_cause(scale)} That shrinks them {factor:.3g}-fold, to a true norm of "
-            f"{norm / scale:.2g}."
+            f"{_cause(scale)} Clipping makes them {factor:.3g} times smaller, so the gradient "
+            f"norm after unscaling is only {norm / scale:.2g}."
         )
         site = (event.writer or event.site)._replace(module=None)
         fault = Fault(CLIPPED_BEFORE_UNSCALE.name, event.when, "loop", site, cause)
@@ -103,8 +104,9 @@ class ClippedBeforeUnscale(Check):
         share = ((entries.abs() >= 0.99 * bound).sum() / entries.count_nonzero()).item()
         if share > MANY_CLAMPED:
             cause = (
-                f"{_cause(scale)} So the bound of {bound:g} acts as {bound / scale:.2g}, and "
-                f"{share:.0%} of the entries are at it."
+                f"{_cause(scale)} So the clipping threshold of {bound:g} acts like "
+                f"{bound / scale:.2g}, and {share:.0%} of the non-zero gradient elements are "
+                "clipped to it."
             )
             fault = Fault(CLIPPED_BEFORE_UNSCALE.name, call.when, "loop", site, cause)
             if call.phase == "backward":
@@ -115,6 +117,6 @@ class ClippedBeforeUnscale(Check):
 
 def _cause(scale: float) -> str:
     return (
-        "The gradients are clipped before scaler.unscale_, while they are still "
-        f"{scale:g} times too large."
+        "The gradients are clipped before scaler.unscale_, while they are still multiplied by the "
+        f"loss scale of {scale:g}."
     )

@@ -97,13 +97,16 @@ class CustomBackward(Check):
             error = relative_error(result.float() / scale, in_fp32(behind, result, unscaled))
             if GROSS < error < math.inf and not unscaled.unfollowed:
                 cause = (
-                    f"What {kind.__name__}.backward returns is not proportional to the gradient "
-                    f"that it is handed, which carries a loss scale of {scale:g}. Once unscaled, "
-                    f"it is {percent(error)} from what the same operators give without a scale."
+                    f"The result of {kind.__name__}.backward is not proportional to its incoming "
+                    f"gradient, which contains the loss scale of {scale:g}. After unscaling, the "
+                    f"result differs by {percent(error)} from what the same operators give "
+                    "without loss scaling."
                 )
                 fix = (
-                    "# Multiply every term and every bound by the loss scale, which the incoming\n"
-                    "# gradient carries; or put the extra term into the loss instead."
+                    "# The incoming gradient contains the loss scale, so multiply every added "
+                    "term and\n"
+                    "# every threshold by that scale too. Or put the extra term into the loss "
+                    "instead."
                 )
                 self._add(kind, cause, fix, ignoring=False)
 
@@ -113,9 +116,10 @@ class CustomBackward(Check):
         library = "-packages" in return_of(kind.backward, True).file  # type: ignore[operator]
         if size < given / math.sqrt(scale) and not library:
             cause = (
-                f"{kind.__name__}.backward ignores the gradient that it is handed, and with it the "
-                f"loss scale: it gets one of size {given:.3g}, and returns one of {size:.3g} that "
-                f"no operator computed from it. The scaler then divides that by {scale:g}."
+                f"{kind.__name__}.backward ignores its incoming gradient, and therefore the loss "
+                f"scale. It receives a gradient of norm {given:.3g}, and returns one of norm "
+                f"{size:.3g} that no operator computed from it. The scaler then divides that "
+                f"result by {scale:g}."
             )
             fix = "return gradient * incoming, ...  # incoming is the argument of backward"
             self._add(kind, cause, fix, ignoring=True)

@@ -20,8 +20,9 @@ DIVERGENCE = Kind(
     "divergence",
     order=60,
     heading="Training diverges",
-    found_when="after finite updates the loss is up tenfold and a weight matrix threefold; or "
-    "either, and then an overflow; or the loss stays up a thousandfold",
+    found_when="After updates with finite gradients, the loss has risen 10 times and the norm of "
+    "a weight matrix 3 times. Also when one of the two is followed by an overflow, or when the "
+    "loss stays 1,000 times above its start.",
     fix=f"{_LOWER}scaler.unscale_(optimizer)  # if there is a scaler\n"
     "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
     lesson="02_frozen_batchnorm",
@@ -87,14 +88,18 @@ class Course:
             return None
         evidence = []
         if rose:
-            evidence.append(f"the loss rose from {self._start:.3g} to {self._loss:.3g} in size")
+            evidence.append(
+                f"the magnitude of the loss rose from {self._start:.3g} to {self._loss:.3g}"
+            )
         if grew:
-            evidence.append(f"a weight matrix grew {growth:.3g} times within five updates")
+            evidence.append(
+                f"the norm of a weight matrix grew {growth:.3g} times within five updates"
+            )
         cause = (
             f"The updates overshoot: {', and '.join(evidence)}. Their gradients were finite. The "
-            "usual reasons are a learning rate that is too high for this loss, or a term of the "
-            "loss that has no bound. The run was not repeated in fp32, so whether rounding plays "
-            "a part is not known."
+            "usual reasons are a learning rate that is too high for this loss, or an unbounded "
+            "loss term. The run was not repeated in fp32, so it is not known whether rounding "
+            "plays a part."
         )
         return replace(self._update, cause=cause)
 

@@ -11,8 +11,8 @@ from ampteach.diagnose.core.faults import Fault, Kind
 EMPTY_MEAN = Kind(
     "empty_mean",
     order=80,
-    heading="A mean over nothing",
-    found_when="a mean has no elements or no labels",
+    heading="A mean is taken over zero elements",
+    found_when="A mean is 0 / 0, because the tensor is empty or every label is ignored.",
     fix="loss = ampteach.fixes.global_masked_mean(losses, mask)  # losses with reduction='none'\n"
     "# or divide by count.clamp(min=1)",
     lesson="06_syncbn_ddp",

@@ -15,9 +15,9 @@ from ampteach.diagnose.core.tensors import widened
 GRADIENT_UNDERFLOW = Kind(
     "gradient_underflow",
     order=190,
-    heading="Gradients round to zero",
-    found_when="fp16 loses over a quarter of a gradient that weights depend on, and a higher "
-    "scale would keep it",
+    heading="Gradients underflow to zero",
+    found_when="fp16 underflow loses more than 25% of a gradient that the weights depend on, and "
+    "a higher loss scale would keep it.",
     fix="scaler = torch.amp.GradScaler(device.type)  # or raise its init_scale, or use bf16\n"
     "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()",
     lesson="01_floats_and_scaling",
@@ -65,8 +65,9 @@ class GradientUnderflow(Check):
         error, lost = ((rounded - exact).norm() / exact.norm()).item(), exact.abs().max().item()
         if error > LOST_SHARE and lost > MUCH_LARGER * self._lost:
             cause = (
-                f"The gradient here is at most {lost:.1e} in fp32, and fp16 underflows below "
-                f"6e-08: {error:.0%} of it is lost. The loss scale is missing or too low."
+                f"In fp32, the largest element of this gradient is {lost:.1e}. The smallest "
+                f"positive fp16 number is 6e-08, so {error:.0%} of the gradient is lost to "
+                "underflow. The loss scale is missing or too low."
             )
             self._suspect, self._lost = call.fault(GRADIENT_UNDERFLOW.name, cause), lost
 

@@ -11,13 +11,16 @@ from ampteach.diagnose.core.check import Check, at_once, explains
 from ampteach.diagnose.core.events import Birth, OperatorFailed, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.tensors import NAMES
+from ampteach.diagnose.rerun import causes
 
 LOST_CONSTANT = Kind(
     "lost_constant",
     order=90,
     heading="A constant does not fit its dtype",
-    found_when="a constant such as `-1e9` becomes inf",
-    fix="scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)",
+    found_when="A constant, such as a mask's `-1e9`, is too large for its dtype and becomes "
+    "infinite.",
+    fix="# If the constant is not a mask value, compute this line in fp32. For a mask:\n"
+    + causes.NO_FULLY_MASKED_ROW,
     lesson="09_attention",
 )
 SAME_CONSTANT = 1.001  # a mask's values differ this little once small scores are added to them
@@ -34,9 +37,9 @@ class LostConstant(Check):
         if not (constant := _oversized_constant(call, dtype, limit)):
             return None
         cause = (
-            f"The constant {constant:g} is beyond the range of {NAMES[dtype]}, which ends at "
-            f"{limit:.5g}, so it becomes infinite. A mask of -inf gives NaN in softmax once it "
-            "hides a whole row."
+            f"The constant {constant:g} is beyond the range of {NAMES[dtype]}, whose largest "
+            f"number is {limit:.5g}, so it becomes infinite. If it is a mask value, softmax then "
+            "gives NaN for every fully masked row."
         )
         return call.fault(LOST_CONSTANT.name, cause, phase="forward")
 

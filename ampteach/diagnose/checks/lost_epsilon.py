@@ -16,7 +16,8 @@ LOST_EPSILON = Kind(
     "lost_epsilon",
     order=100,
     heading="An epsilon is rounded away",
-    found_when="an epsilon rounds away, and what it was to prevent happens within four operators",
+    found_when="An epsilon is lost to rounding, and within four operators the value that it "
+    "should have protected gives NaN or inf.",
     fix="x = x.float()  # before the epsilon is applied, and stay in fp32 until after its use\n"
     "# If x comes from a sigmoid, a softmax or a tanh, cast before that.",
     lesson="07_your_own_model",
@@ -61,7 +62,7 @@ class LostEpsilon(Check):
         call = birth.call
         for tensor in call.inputs():
             if (lost := self._lost.get(tensor.untyped_storage())) and not birth.out_of_range:
-                after = f" Then {call.label}, on line {call.site.line}, is non-finite."
+                after = f" Then {call.label}, on line {call.site.line}, gives a non-finite result."
                 return replace(lost[0], cause=lost[0].cause + after)
         return None
 
@@ -74,7 +75,10 @@ def _lost_epsilon(call: Call, peak: float) -> str | None:
     for number in call.numbers():
         tiny = 0 < abs(number) < LARGEST_EPSILON and result.new_tensor(number, device="cpu") == 0
         if tiny and not call.gone(result) and (result == 0).any():
-            return f"The epsilon {number:g} rounds to 0 in {name}, so it protects nothing."
+            return f"The epsilon {number:g} rounds to 0 in {name}, so it has no effect."
         if call.name.startswith("clamp") and NEARLY_ONE < abs(number) < 1 and peak == 1:
-            return f"The limit {number:.9g} rounds to 1 in {name}, so its epsilon protects nothing."
+            return (
+                f"The limit {number:.9g} rounds to 1 in {name}, so the value can still be exactly "
+                "1."
+            )
     return None

@@ -27,9 +27,10 @@ from ampteach.diagnose.rerun.witness import Measure, given_to, in_fp32, repeatab
 LOST_RESOLUTION = Kind(
     "lost_resolution",
     order=202,
-    heading="A value is rounded more coarsely than its use allows",
-    found_when="rounding moves an angle, a phase, a sampling coordinate or an index by a sizeable "
-    "part of its step, or blurs a model's input",
+    heading="A value needs more precision than its dtype has",
+    found_when="Rounding to 16 bits changes an angle, a phase, a sampling coordinate or an index "
+    "too much for the operator that uses it. Also when rounding a model's input changes it by "
+    "more than 25% of its standard deviation.",
     fix=causes.IN_FP32,
     lesson="08_bf16",
 )
@@ -142,10 +143,10 @@ class LostResolution(Check):
         user = next(e for e in calls if storage_id(tensor) in map(storage_id, e.inputs()))
         cast, name = self.run.casts.of(tensor), self.run.buffer_name(tensor)
         subject = f"The buffer {name}" if name else "A value that this line uses"
-        origin = "It is cast on this line" if cast else "If it was cast from fp32, that was unseen"
+        origin = "It is cast on this line" if cast else "No cast from fp32 was observed"
         cause = (
-            f"{subject} has only the digits of {dtype}. {origin}. A "
-            f"rounding of that size moves the {effect}. A later .float() cannot undo it."
+            f"{subject} has only the precision of {dtype}. {origin}. A rounding error of that "
+            f"size changes the {effect}. A later .float() cannot bring the lost digits back."
         )
         fix = (
             "# Keep it in fp32: model.to(dtype) casts buffers too. Cast only the parameters,\n"
@@ -153,7 +154,7 @@ class LostResolution(Check):
             "    p.data = p.data.to(dtype)\n"
             "# or compute the buffer again after the cast."
         )
-        fix = fix if name else "# Keep it in fp32 from where it is made until after its use."
+        fix = fix if name else "# Keep it in fp32 from its creation until after its last use."
         fault = call.fault(LOST_RESOLUTION.name, cause, fix=fix, phase="forward")
         site = cast._replace(module=user.site.module) if cast else user.site
         return replace(fault, site=site, operands=[describe(tensor)])
@@ -170,7 +171,8 @@ class LostResolution(Check):
         if found[0] and found[1]:
             where = causes.place(call.site, found[0].site)
             cause = (
-                f"{causes.merging(found[0])} Then {call.label}, on {where}, takes them in pairs."
+                f"{causes.merging(found[0])} Then {call.label}, on {where}, combines every one of "
+                "them with every other."
             )
             fault = call.fault("merged_integers", cause, phase="forward")
             yield replace(fault, site=found[0].site)
@@ -179,10 +181,10 @@ class LostResolution(Check):
 def _rounded_here(call: Call, cure: list[Entry], dtype: str, effect: str) -> Fault:
     merging = next(filter(causes.merging, cure), None)
     blamed = merging or cure[0]
-    needs = f"{call.label}, on {causes.place(call.site, blamed.site)}, needs a finer step"
+    needs = f"{call.label}, on {causes.place(call.site, blamed.site)}, needs more precision"
     cause = (
-        f"{causes.merging(blamed) or f'This line rounds to {dtype}.'} But {needs}: against the "
-        f"same operators in fp32, rounding moves the {effect}."
+        f"{causes.merging(blamed) or f'This line rounds to {dtype}.'} But {needs}: compared with "
+        f"the fp32 reference, rounding changes the {effect}."
     )
     kind = "merged_integers" if merging else LOST_RESOLUTION.name
     fix = causes.fix_between(blamed.site, call.site)
@@ -237,8 +239,8 @@ def _blurred_input(call: Call) -> Iterator[Fault]:
     share = blur(columns, dtype).median().item()
     if share > BLURRED and not (columns == columns.round()).all():
         cause = (
-            f"The model's input is cast to {NAMES[dtype]} here, and its offset is so large that "
-            f"rounding moves a typical feature by {percent(share)} of its standard deviation."
+            f"The model's input is cast to {NAMES[dtype]} here, and its mean is so large that "
+            f"rounding changes a typical feature by {percent(share)} of its standard deviation."
         )
         fix = "x = (x - mean) / std  # in fp32, before the model"
         yield call.fault(LOST_RESOLUTION.name, cause, fix=fix, phase="forward")

@@ -30,17 +30,18 @@ from ampteach.diagnose.rerun.witness import given_to
 LOST_SCALE = Kind(
     "lost_scale",
     order=42,
-    heading="A path loses the loss scale",
-    found_when="a loss term, a custom backward or an addition to `.grad` lacks the scale that the "
-    "scaler then divides by",
+    heading="Part of the gradient is missing the loss scale",
+    found_when="A loss term, the result of a custom backward, or a value added to `.grad` is not "
+    "multiplied by the loss scale, but the scaler still divides it by that scale.",
     fix="scaler.scale(main + side).backward()  # scale the whole loss, or each part of it",
     lesson="01_floats_and_scaling",
 )
 KEPT_SCALE = Kind(
     "kept_scale",
     order=44,
-    heading="A path keeps the loss scale",
-    found_when="a scaled gradient, as for a penalty, or a scaled term goes into the loss",
+    heading="Part of the loss is scaled twice",
+    found_when="A value that already contains the loss scale goes into the loss: a scaled "
+    "gradient (as in a gradient penalty) or a scaled loss term.",
     fix="scaler.scale(main + side).backward()  # scale once, after the terms are added",
     lesson="01_floats_and_scaling",
 )
@@ -112,8 +113,8 @@ class LostScale(Check):
         seed = next((p for p in seeds if p and p.of_gradient and not p.exponent), None)
         if seed and not any(self._power(t) for t in event.losses if is_plain(t)):
             cause = (
-                "This gradient is taken from a loss that is not scaled, and backward() goes on "
-                f"from it on line {event.site.line}."
+                "This gradient is taken from a loss that is not scaled, and it is passed to "
+                f"backward() on line {event.site.line}."
             )
             fix = "torch.autograd.grad(scaler.scale(loss), ...)"
             fault = Fault(LOST_SCALE.name, event.when, "loop", seed.source, cause, fix=fix)
@@ -156,7 +157,7 @@ class LostScale(Check):
         if storage_id(target) in self._scaled_gradients and is_plain(added):
             calls = leading_to(self.run.recent, call, added, most=16)
             if self._lacks_scale(added, calls, call.kwargs.get("alpha", 1)):
-                cause = "This line adds to gradients that are still scaled, and its term is not."
+                cause = "This line adds an unscaled term to gradients that are still scaled."
                 fix = "scaler.unscale_(optimizer)  # first, and only then change .grad"
                 fault = call.fault(LOST_SCALE.name, cause, fix=fix, phase="loop")
                 self._unscaled[target.untyped_storage()] = fault
@@ -180,7 +181,9 @@ class LostScale(Check):
         faults = [self._unscaled.pop(gradient.untyped_storage(), None) for gradient in gradients]
         if (fault := next(filter(None, faults), None)) and (scale := event.scaler.get_scale()) != 1:
             cause = fault.cause or "The loss of this backward pass is not scaled."
-            after = f"The scaler then divides by {scale:g}, so this part counts that much less."
+            after = (
+                f"The scaler still divides by {scale:g}, so this part is {scale:g} times too small."
+            )
             yield replace(fault, cause=f"{cause} {after}", reached="the weights' gradients")
 
     @at_once(StepEnd)
@@ -213,12 +216,15 @@ def _fault(power: Power, scale: float, when: Moment) -> Fault | None:
         )
         return replace(fault, kind=LOST_SCALE.name, site=term.divided, cause=cause, fix=_PENALTY)
     if not term.of_gradient and power.exponent > 1:
-        cause = f"What is scaled here is scaled a second time, so it counts {scale:g} times more."
+        cause = (
+            f"The value that is scaled here is scaled a second time, so it is {scale:g} times too "
+            "large."
+        )
         return replace(fault, cause=cause)
     if not term.of_gradient and power.clash:
         cause = (
-            "This line adds a term that is not scaled to one that is. The scaler divides both by "
-            f"{scale:g}, so that term counts that much less."
+            "This line adds an unscaled term to a scaled one. The scaler divides both by "
+            f"{scale:g}, so the unscaled term becomes {scale:g} times too small."
         )
         return replace(fault, kind=LOST_SCALE.name, site=power.clash.site, cause=cause)
     return None

@@ -3,13 +3,14 @@
 from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.events import Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.rerun import causes
 
 MASKED_ROW = Kind(
     "masked_row",
     order=120,
-    heading="A softmax row is masked out entirely",
-    found_when="softmax gets a row that is all `-inf`",
-    fix="scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)  # not -inf",
+    heading="Softmax gets a fully masked row",
+    found_when="Softmax gets a fully masked row, in which every entry is `-inf`.",
+    fix=causes.NO_FULLY_MASKED_ROW,
     lesson="09_attention",
 )
 
@@ -21,5 +22,8 @@ class MaskedRow(Check):
         softmax = "softmax" in name or "attention" in name or name == "logsumexp"
         if not (softmax and birth.nan and birth.earlier.on_purpose):
             return None
-        cause = "Every entry of a row is -inf, so softmax divides 0 by 0. The mask hides all of it."
+        cause = (
+            "A row is fully masked: every entry is -inf, so softmax divides 0 by 0. This happens "
+            "in every precision."
+        )
         return birth.call.fault(MASKED_ROW.name, cause)

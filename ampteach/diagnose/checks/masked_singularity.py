@@ -12,7 +12,8 @@ MASKED_SINGULARITY = Kind(
     "masked_singularity",
     order=140,
     heading="A mask hides a non-finite value from the loss, but not from the gradient",
-    found_when="a mask keeps such a value out of the loss, and backward makes 0 x inf of it",
+    found_when="A mask keeps a non-finite value or derivative out of the loss, but the backward "
+    "pass computes 0 * inf, which is NaN.",
     fix="safe = torch.where(mask, x, 1.0)  # mask the input too\n"
     "y = torch.where(mask, f(safe), 0.0)",
     lesson="07_your_own_model",
@@ -28,13 +29,14 @@ class MaskedSingularity(Check):
         if call.gone(birth.result) or birth.result.isinf().any():
             return None
         cause = (
-            "The derivative of this line is infinite where a divisor, or what is under a root or a "
-            "logarithm, is 0. The gradient that arrives there is 0, because of a mask or because "
-            "that entry is exactly right. 0 x inf is NaN."
+            "The derivative of this line is infinite where a divisor, or the input of a root or a "
+            "logarithm, is 0. The incoming gradient is 0 there, because of a mask or because that "
+            "element has no error. The backward pass multiplies the two, and 0 * inf is NaN."
         )
         fix = (
             f"{MASKED_SINGULARITY.fix}\n"
-            "# Without a mask, keep that input from 0: x.clamp(min=1e-6), or (x + 1e-6).sqrt()"
+            "# Without a mask, keep that input away from 0: x.clamp(min=1e-6), or (x + "
+            "1e-6).sqrt()"
         )
         return call.fault(MASKED_SINGULARITY.name, " ".join([cause, *birth.remarks]), fix=fix)
 
@@ -43,5 +45,8 @@ class MaskedSingularity(Check):
         fault = comeback.earlier
         if fault.kind not in ("singularity", "overflow"):
             return None
-        cause = f"{fault.cause} A mask keeps it out of the loss, but in backward 0 times it is NaN."
+        cause = (
+            f"{fault.cause} A mask keeps it out of the loss, but the backward pass multiplies it "
+            "by 0, which gives NaN."
+        )
         return replace(fault, kind=MASKED_SINGULARITY.name, cause=cause, phase="backward", fix=None)

@@ -20,8 +20,9 @@ MERGED_INTEGERS = Kind(
     "merged_integers",
     order=200,
     heading="A cast merges distinct integers",
-    found_when="as `lost_resolution`, where the cast merges whole numbers; or it rounds them by "
-    "over a quarter of their spread",
+    found_when="A cast to 16 bits rounds different integers, such as positions, to the same "
+    "value, and a later operator needs them apart. Also when the cast changes them by more than "
+    "25% of their standard deviation.",
     fix="with torch.autocast(device.type, enabled=False):\n"
     "    features = encode(positions.float())  # cast only the result to 16 bits",
     lesson="08_bf16",
@@ -46,6 +47,6 @@ class MergedIntegers(Check):
         if source is None or (share := blur(source.flatten(), dtype).item()) <= BLURRED:
             return
         if len(source.unique()) >= FEWEST_VALUES and (merged := causes.merging(entry_of(call))):
-            cause = f"{merged} That moves them by {share:.0%} of their standard deviation."
+            cause = f"{merged} That changes them by {share:.0%} of their standard deviation."
             fix = "x = x - offset  # in fp32 or as integers, before the cast; then scale them"
             yield call.fault(MERGED_INTEGERS.name, cause, phase="forward", fix=fix)

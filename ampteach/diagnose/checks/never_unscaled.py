@@ -11,7 +11,7 @@ NEVER_UNSCALED = Kind(
     "never_unscaled",
     order=20,
     heading="Scaled gradients are applied",
-    found_when="gradients are not divided by the scale at all",
+    found_when="The optimizer applies gradients that were never divided by the loss scale.",
     fix="scaler.step(optimizer)  # not optimizer.step()\nscaler.update()",
     lesson="01_floats_and_scaling",
     fix_under={"accelerate": "optimizer = accelerator.prepare(optimizer)  # and step this one"},

@@ -20,10 +20,12 @@ NO_GRADIENT = Kind(
     "no_gradient",
     order=55,
     heading="Trainable weights never get a gradient",
-    found_when="an optimizer's weight is in a module that has run, and has had no gradient in 10 "
-    "updates, or in all of a shorter run. It is withdrawn if a gradient comes later",
+    found_when="A module has run and its weights are in the optimizer, but they get no gradient "
+    "in 10 updates (or in every update of a shorter run). The finding is withdrawn if a gradient "
+    "comes later.",
     fix="# Take out the detach(), .data or no_grad() between this module and the loss. Or, if it\n"
-    "# is meant to stay as it is:\nmodule.requires_grad_(False)",
+    "# is meant to be frozen:\n"
+    "module.requires_grad_(False)",
     lesson="07_your_own_model",
     only_once=True,
 )

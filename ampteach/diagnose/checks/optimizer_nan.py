@@ -19,7 +19,8 @@ OPTIMIZER_NAN = Kind(
     "optimizer_nan",
     order=150,
     heading="The optimizer step makes non-finite values",
-    found_when="finite gradients give non-finite weights or state",
+    found_when="The gradients are finite, but the optimizer step makes the weights or the "
+    "optimizer's state non-finite.",
     fix="torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # and check the lr",
     lesson="01_floats_and_scaling",
     fix_under={
@@ -99,25 +100,26 @@ class OptimizerNan(Check):
         eps, dtype = record.groups()[0].get("eps"), NAMES[bad.dtype]
         if isinstance(record.live(), LBFGS):
             return (
-                "It jumped to where the loss is not finite; a line search would check first.",
+                "It stepped to a point where the loss is not finite. A line search would test the "
+                "point first.",
                 'torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")',
                 "06_syncbn_ddp",
             )
         if state_was_bad:
             fix = 'optimizer.load_state_dict(checkpoint["optimizer"])  # or build a new optimizer'
-            return "Its state was non-finite already: a rollback must include it.", fix, None
+            return "Its state was already non-finite, so a rollback must restore it too.", fix, None
         if isinstance(eps, float | int) and bad.new_tensor(eps, device="cpu") == 0:
             with_eps = f"torch.optim.{record.name}(model.parameters(), eps=1e-8)"
             return (
-                f"In {dtype} its eps of {eps:g} is 0, as is the square of a small gradient, so "
-                "the update divides by zero.",
+                f"In {dtype} its eps of {eps:g} is 0, and the square of a small gradient is 0 "
+                "too, so the update divides by zero.",
                 self.run.upcast_fix() if eps else with_eps,
                 None,
             )
         if bad.dtype in HALF:
-            sentence = f"They are {dtype}, in which a squared gradient or an update overflows."
+            sentence = f"They are stored in {dtype}, where a squared gradient or update overflows."
             return sentence, self.run.upcast_fix(), None
-        return "Look at the learning rate, its schedule and the size of the gradients.", None, None
+        return "Check the learning rate, its schedule and the gradient norm.", None, None
 
 
 def _culprit(event: StepEnd) -> Tensor | None:

@@ -21,7 +21,8 @@ POISONED_BUFFER = Kind(
     "poisoned_buffer",
     order=170,
     heading="A buffer is poisoned",
-    found_when="a buffer turns non-finite, or grows a hundredfold in one step",
+    found_when="A buffer, such as BatchNorm's running variance, becomes non-finite, or its norm "
+    "grows 100 times in one step.",
     fix="ampteach.fixes.recalibrate_batchnorm(model, clean_batches)  # repairs BatchNorm\n"
     "guard = ampteach.fixes.BatchNormGuard(model)  # prevents it",
     lesson="04_batchnorm_nan",
@@ -67,7 +68,7 @@ class History:
             return "is non-finite" if math.isfinite(largest) else None
         if settled and training and size > JUMP * largest > 0:
             self.usual = largest
-            return f"jumped {size / largest:.2g}-fold in one step, on an outlier"
+            return f"grew {size / largest:.2g} times in one step, because of an outlier"
         return None
 
 
@@ -146,12 +147,13 @@ class PoisonedBuffer(Check):
         site = run.writers.first(tensors) or run.last_site.get(buffer.module_name) or event.site
         cause = (
             f"{buffer.label} {what}. Buffers are written in the forward pass, so a skipped step "
-            "does not protect them. Training may look well, while eval mode, which reads them, "
-            "does not."
+            "does not protect them. Training can look healthy while eval mode, which uses the "
+            "buffers, gives bad results."
         )
         if any(tensor.dtype == torch.float16 for tensor in tensors):
             cause += (
-                " This one is fp16, where a variance overflows easily: use autocast, not .half()."
+                " This buffer is fp16, where a variance overflows easily: use autocast, not "
+                ".half()."
             )
         place, operands = site._replace(module=buffer.module_name), list(map(describe, tensors))
         self._fault = Fault(

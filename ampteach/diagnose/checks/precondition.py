@@ -18,10 +18,10 @@ from ampteach.diagnose.rerun.operators import facts
 PRECONDITION = Kind(
     "precondition",
     order=85,
-    heading="An operator's own condition is not met",
-    found_when="CTC gets too few frames, `kl_div` a negative target, a variance one value, a loss "
-    "a masked label, a decomposition a matrix that it cannot take, or a distribution bad "
-    "parameters",
+    heading="An operator's input does not meet its requirements",
+    found_when="An operator gets input that it cannot accept: too few frames for CTC, a negative "
+    "target for `kl_div`, a single value for a variance, a label whose logit is masked, a matrix "
+    "that a decomposition cannot take, or invalid parameters for a distribution.",
     fix="# See the operator's documentation for what it needs.",
     lesson="07_your_own_model",
 )
@@ -59,7 +59,7 @@ def _spread(call: Call) -> Words:
     if source.numel() != result.numel():
         return None
     return (
-        f"{call.name} is taken over one value, and divides by their count less one, which is 0.",
+        f"{call.name} is taken over one value, and divides by n - 1, which is 0.",
         f"x.{call.name.partition('_')[0]}(dim, correction=0)  # or drop a last batch of one",
     )
 
@@ -70,8 +70,9 @@ def _negative_target(call: Call) -> Words:
     if not isinstance(target, Tensor) or target is not call.args[1] or call.gone(target):
         return None
     return (
-        f"kl_div takes the logarithm of its target, which is negative here, down to "
-        f"{target.min().item():.3g}. Its input is log-probabilities, but its target probabilities.",
+        "kl_div takes the logarithm of its target, which is negative here, down to "
+        f"{target.min().item():.3g}. It expects log-probabilities as its input, but probabilities "
+        "as its target.",
         "F.kl_div(input, target, log_target=True)  # if the target is log-probabilities\n"
         "# If it is logits, pass target.softmax(-1).",
     )
@@ -94,11 +95,11 @@ _DEGENERATE = {
 }
 _RAISED = {  # by a pattern of torch's message
     r"not positive.definite|constraint PositiveDefinite": (
-        "The matrix is not positive definite, which this line needs it to be.",
+        "This line needs a positive definite matrix, and this matrix is not one.",
         _JITTER,
     ),
     r"(matrix is|is zero, the inversion).*singular": (
-        "The matrix is singular, which this line needs it not to be.",
+        "This line needs an invertible matrix, and this matrix is singular.",
         _JITTER,
     ),
     r"sum of probabilities <= 0": (
@@ -134,7 +135,9 @@ class Precondition(Check):
         elif call.name == "div" and (
             what := _DEGENERATE.get((call.label or "").partition("Backward")[0])
         ):
-            cause = f"The derivative of the vectors divides by the gaps between the {what}"
+            cause = (
+                f"The derivative of the decomposition divides by the differences between the {what}"
+            )
             words = f"{cause}, and here two of those are equal. No loss scale can help.", _SPLIT
         if words is None:
             return None
@@ -166,6 +169,9 @@ class Precondition(Check):
         for pattern, (cause, fix) in _RAISED.items():
             if re.search(pattern, str(error)):
                 if any(t.dtype in HALF for t in latest):
-                    cause += " A value just before was 16-bit; whether that matters was not tested."
+                    cause += (
+                        " A value computed just before was 16-bit. It was not tested whether that "
+                        "matters."
+                    )
                 fault = Fault(PRECONDITION.name, event.when, "forward", where_raised(error), cause)
                 yield replace(fault, fix=fix, reached="an exception")

@@ -21,7 +21,8 @@ FP16_GRADIENTS = Kind(
     "fp16_gradients",
     order=2,
     heading="GradScaler refuses 16-bit gradients",
-    found_when='the scaler raises "Attempting to unscale FP16 gradients", or its like for bf16',
+    found_when='The scaler raises "Attempting to unscale FP16 gradients", or the corresponding '
+    "error for bf16.",
     fix="model.float()  # keep the weights in fp32, and compute under torch.autocast",
     lesson="01_floats_and_scaling",
 )
@@ -29,7 +30,8 @@ SCALER_MISUSE = Kind(
     "scaler_misuse",
     order=3,
     heading="The GradScaler's calls are out of order",
-    found_when="the scaler raises about its order of calls, a closure or missing gradients",
+    found_when="The scaler raises an error about the order of its calls, about a closure, or "
+    "about missing gradients.",
     fix="scaler.scale(loss).backward()  # for each micro-batch\n"
     "scaler.unscale_(optimizer)  # only to clip: once, after the last backward()\n"
     "scaler.step(optimizer)  # once for each optimizer\n"
@@ -40,15 +42,17 @@ DTYPE_MISMATCH = Kind(
     "dtype_mismatch",
     order=4,
     heading="An operator is given two dtypes",
-    found_when="an operator raises because a 16-bit tensor meets one of another dtype",
+    found_when="An operator raises an error because it gets a 16-bit tensor together with a "
+    "tensor of another dtype.",
     fix="x = x.to(other.dtype)  # cast one operand on this line; to fp32, if in doubt",
     lesson="01_floats_and_scaling",
 )
 UNSUPPORTED_DTYPE = Kind(
     "unsupported_dtype",
     order=5,
-    heading="An operation refuses 16 bits",
-    found_when="an operator, NumPy or autocast raises because it takes no 16-bit input",
+    heading="An operation does not support 16-bit input",
+    found_when="An operator, NumPy or autocast raises an error because it does not support 16-bit "
+    "input.",
     fix="with torch.autocast(device.type, enabled=False):\n"
     "    result = ...  # the line above, with .float() on its inputs",
     lesson="01_floats_and_scaling",
@@ -73,8 +77,8 @@ _KNOWN = (
     _Known(
         r"unscale_\(\) is being called after step\(\)",
         SCALER_MISUSE,
-        "unscale_ comes after scaler.step(), with no update() between them. Either it stands too "
-        "late in the step, or the last step did not end with update().",
+        "unscale_ comes after scaler.step(), with no update() between them. Either it is called "
+        "too late in the step, or the last step did not end with update().",
     ),
     _Known(
         r"step\(\) has already been called since",
@@ -84,9 +88,10 @@ _KNOWN = (
     _Known(
         r"No inf checks were recorded for this optimizer",
         SCALER_MISUSE,
-        "None of this optimizer's weights has a gradient. It holds other weights than those that "
-        "made the loss, they are frozen or detached, or zero_grad() came after backward().",
-        "# If this step rightly has no gradient for this optimizer, leave out its scaler.step().\n"
+        "None of this optimizer's weights has a gradient. Either the loss was computed from other "
+        "weights, or the weights are frozen or detached, or zero_grad() was called after "
+        "backward().",
+        "# If this optimizer is meant to have no gradient on this step, skip its scaler.step().\n"
         "# If it holds old weights, build it after the model's last change:\n"
         "optimizer = type(optimizer)(model.parameters(), lr)",
     ),
@@ -112,7 +117,7 @@ _KNOWN = (
     _Known(
         r"are unsafe to autocast",
         UNSUPPORTED_DTYPE,
-        "Autocast refuses binary_cross_entropy, since its gradient need not fit fp16.",
+        "Autocast refuses binary_cross_entropy, because its gradient can overflow fp16.",
         "F.binary_cross_entropy_with_logits(logits, targets)  # and drop the sigmoid",
     ),
     _Known(
@@ -135,7 +140,8 @@ _KNOWN = (
     _Known(
         r"autocast::prioritize|cannot promote a",
         DTYPE_MISMATCH,
-        "Autocast is given the other 16-bit format than its own, and cannot promote that.",
+        "One tensor is fp16 while autocast uses bf16, or the reverse, and autocast cannot promote "
+        "it.",
         "x = x.float()  # or give autocast and the weights the same 16-bit dtype",
     ),
     _Known(
@@ -249,14 +255,17 @@ class Refusals(Check):
         node = private.current_node()
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             return (
-                "A custom backward runs outside autocast, so its 16-bit gradient meets tensors "
-                "that its forward saved in another dtype.",
+                "A custom backward runs outside autocast, so it combines a 16-bit gradient with "
+                "tensors that its forward saved in another dtype.",
                 "@torch.amp.custom_fwd(device_type=device.type)  # on forward\n"
                 "@torch.amp.custom_bwd(device_type=device.type)  # on backward",
                 "backward",
             )
         if node is not None:
-            cause = "In backward, an operator meets two dtypes that its forward accepted."
+            cause = (
+                "An operator accepted two different dtypes in the forward pass, but its backward "
+                "pass does not."
+            )
             return cause, "loss = loss_fn(output.float(), target.float())  # one dtype", "backward"
         if _IN_PLACE.search(message):
             return (

@@ -19,9 +19,10 @@ from ampteach.diagnose.core.tensors import HALF, NAMES, local
 ROUNDED_STATE = Kind(
     "rounded_state",
     order=55,
-    heading="The optimizer's state has been through 16 bits",
-    found_when="a second moment holds only fp16 values, and is 0 where the first moment is not; "
-    "or an update from fp32 state that holds only 16-bit values is non-finite",
+    heading="The optimizer's state was rounded to 16 bits",
+    found_when="Adam's second moment holds only fp16 values, and is 0 where the first moment is "
+    "not. Also when fp32 optimizer state holds only 16-bit values and the next update is "
+    "non-finite.",
     fix="torch.save(optimizer.state_dict(), path)  # in fp32, wherever it is saved or moved\n"
     "# If only a 16-bit copy is left, build a new optimizer instead of loading it.",
     lesson="01_floats_and_scaling",
@@ -95,10 +96,10 @@ class RoundedState(Check):
         _, lost, ratio, (weight, cast) = max(hit, key=lambda row: row[2])
         name = (weight() is not None and self.run.name_of(weight())) or "a weight"
         cause = (
-            f"The second moment of {name} holds only fp16 values, and fp16 rounds to 0 what is "
-            f"below 3e-08. In {lost:.0f} entries it is 0 while the first moment is not. "
-            f"{event.optimizer.name} divides one by the root of the other, so a step there can be "
-            f"up to {ratio:.2g} times the learning rate."
+            f"The second moment of {name} holds only fp16 values, and fp16 rounds anything below "
+            f"3e-08 to 0. In {lost:.0f} entries it is 0 while the first moment is not. "
+            f"{event.optimizer.name} divides the first moment by the square root of the second, "
+            f"so a step there can be up to {ratio:.2g} times the learning rate."
         )
         site, fix = cast or event.site, None
         if (live := weight()) is not None and live.dtype == torch.float16:
@@ -166,8 +167,9 @@ class RoundedBeforeFailure(Check):
             key, dtype, cast = max(fitting, key=lambda row: row[1] == torch.bfloat16)
             cause = (
                 f"Just before this update, {event.optimizer.name}'s {key} held only "
-                f"{NAMES[dtype]} values, so it has been rounded to that. The gradients were "
-                "finite, and the update is not. It was not repeated from unrounded state."
+                f"{NAMES[dtype]} values, so it was rounded to that dtype earlier. The gradients "
+                "were finite, but the update is not. The update was not repeated with unrounded "
+                "state."
             )
             site, op = cast or event.site, f"{event.optimizer.name}.step"
             self._rounded = Fault(ROUNDED_STATE.name, event.when, "optimizer", site, cause, op)

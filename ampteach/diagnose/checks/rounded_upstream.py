@@ -21,8 +21,9 @@ from ampteach.diagnose.rerun.witness import given_to, in_fp32, repeatable, testi
 ROUNDED_SINGULARITY = Kind(
     "rounded_singularity",
     order=104,
-    heading="Rounding puts a value on a singular point",
-    found_when="an operator is non-finite, and finite when the operators before it run in fp32",
+    heading="Rounding moves a value to where an operator is undefined",
+    found_when="An operator gives NaN or inf, but gives a finite result when the operators before "
+    "it run in fp32.",
     fix=causes.IN_FP32,
     lesson="07_your_own_model",
 )
@@ -30,12 +31,13 @@ UNDERFLOW = Kind(
     "underflow",
     order=106,
     heading="A value underflows",
-    found_when="the same, or a gross error in the output, where the rounding was to 0",
+    found_when="A value underflows to 0, and that makes a later result non-finite or far from the "
+    "fp32 reference.",
     fix=causes.IN_FP32,
     lesson="01_floats_and_scaling",
 )
 HEARINGS = 4  # for each line: a guarded NaN may be born there on every step
-_NOT_KNOWN = "whether an earlier rounding to 16 bits led to this is not known."
+_NOT_KNOWN = "it is not known whether an earlier rounding to 16 bits led to this."
 
 
 class RoundedUpstream(Check):
@@ -79,9 +81,10 @@ class RoundedUpstream(Check):
                 continue
             cause = (
                 f"The buffer {name} is {NAMES[tensor.dtype]}, and {birth.call.label} on line "
-                f"{birth.call.site.line} is non-finite at its values. It is finite at others that "
-                "round to the same, as 0.9999 does to 1. If the buffer was cast from fp32, that "
-                "is the likely cause; its earlier values are not known."
+                f"{birth.call.site.line} gives a non-finite result for its values. The result is "
+                "finite for nearby values that round to the same numbers (as 0.9999 rounds to 1). "
+                "If the buffer was cast from fp32, that cast is the likely cause. Its values "
+                "before the cast are not known."
             )
             fix = "# Keep the buffer in fp32: make it again after model.to(dtype) casts it."
             fault = birth.call.fault(ROUNDED_SINGULARITY.name, cause, fix=fix)
@@ -98,12 +101,12 @@ class RoundedUpstream(Check):
         if not self.run.recent.complete or opaque or any(t.dtype in HALF for t in given):
             if not narrow:
                 return f"The operators just before it ran in fp32 or wider, but {_NOT_KNOWN}"
-            return f"It fails too with the operators just before it in fp32, but {_NOT_KNOWN}"
+            return f"It also fails when the operators just before it run in fp32, but {_NOT_KNOWN}"
         if not narrow:
-            return "What makes it non-finite has not been through 16 bits in this step."
+            return "None of the values that lead to it were rounded to 16 bits in this step."
         return (
-            "It fails too when all that leads up to it in this step is run again in fp32, from "
-            "the same inputs and weights."
+            "It also fails when every operator that leads to it in this step is run again in "
+            "fp32, from the same inputs and weights."
         )
 
 

@@ -24,15 +24,16 @@ SCALE_COLLAPSE = Kind(
     "scale_collapse",
     order=180,
     heading="The loss scale has collapsed or is stuck",
-    found_when="steps are skipped at a scale below 2^-10, or 20 in a row down to a scale below "
-    "1, or 30 in a row without a back-off",
-    fix="# Mend any finding above first. This mends nothing, but stops a hopeless run:\n"
+    found_when="Steps are skipped at a loss scale below 2^-10. Also when 20 steps in a row are "
+    "skipped and the scale is below 1, or when 30 in a row are skipped and the scale does not "
+    "fall.",
+    fix="# Fix any finding above first. This call fixes nothing, but stops a hopeless run:\n"
     "ampteach.fixes.stop_if_scale_collapsed(scaler)  # after scaler.update()",
     lesson="05_multi_loss",
     fix_under={
-        "trainer": "# Mend any finding above first. Then, to do without a loss scale:\n"
+        "trainer": "# Fix any finding above first. Then, to train without a loss scale:\n"
         "TrainingArguments(..., bf16=True)  # instead of fp16=True",
-        "lightning": "# Mend any finding above first. Then, to do without a loss scale:\n"
+        "lightning": "# Fix any finding above first. Then, to train without a loss scale:\n"
         'Trainer(..., precision="bf16-mixed")',
         "accelerate": "ampteach.fixes.stop_if_scale_collapsed(accelerator.scaler)",
     },
@@ -84,8 +85,8 @@ class ScaleCollapse(Check):
         if scale < COLLAPSED:
             cause = (
                 f"The loss scale has collapsed to {scale:.2g}, and steps are still skipped: the "
-                "gradients are non-finite at any sound scale, so the scale is not the cause. "
-                "This run of skips began at the step given here."
+                "gradients are non-finite at any reasonable scale, so the scale is not the cause. "
+                "The step shown above is the first of these skipped steps."
             )
             if skips.long and not self._collapsed:
                 yield Retraction(skips.long)
@@ -93,15 +94,15 @@ class ScaleCollapse(Check):
             yield replace(fault, cause=cause)
         elif skips.count >= LONGEST_SEARCH and scale > skips.first_scale / 2:
             cause = (
-                f"{skips.count} steps in a row were skipped, and the scale is still "
-                f"{scale:g}: something keeps the scaler from backing off."
+                f"{skips.count} steps in a row were skipped, and the scale is still {scale:g}: "
+                "something keeps the scaler from lowering it."
             )
             fix = "scaler.update()  # with no argument, and the default backoff_factor"
             yield replace(fault, cause=cause, fix=fix)
         elif skips.count >= LONG_RUN and scale < 1:
             cause = (
                 f"{skips.count} steps in a row were skipped, and halving the scale to {scale:.2g} "
-                "has not ended that. Below 1, a scale no longer protects small gradients."
+                "has not helped. Below 1, a scale no longer protects small gradients."
             )
             skips.long = replace(fault, cause=cause)
             yield skips.long
@@ -119,6 +120,6 @@ class ScaleCollapse(Check):
         if origin.scale_may_cure and not hopeless:
             if origin.excess * COLLAPSED <= scale:
                 return
-            needed = f" Only a loss scale below {scale / origin.excess:.1g} would fit it."
+            needed = f" It would fit only with a loss scale below {scale / origin.excess:.1g}."
             origin = replace(origin, cause=origin.cause + needed)
         yield Damage(origin, "a skipped update", event.when, "backward", event.site)

@@ -17,7 +17,8 @@ SCALER_REBUILT = Kind(
     "scaler_rebuilt",
     order=10,
     heading="The GradScaler is built again and again",
-    found_when="a scaler is replaced twice, and its state lost",
+    found_when="The GradScaler is replaced by a new one at least twice, and its state is lost "
+    "each time.",
     fix="scaler = torch.amp.GradScaler(device.type)  # once, before the loop",
     lesson="03_init_scale",
 )
@@ -57,8 +58,8 @@ class ScalerRebuilt(Check):
             if history.began and history.replaced >= REPLACEMENTS:
                 cause = (
                     "A new GradScaler is constructed inside the loop, so it forgets every "
-                    f"back-off and starts from {scaler.get_scale():g} again. Whenever that scale "
-                    "overflows, the step is skipped."
+                    f"reduction of the loss scale and starts from {scaler.get_scale():g} again. "
+                    "Whenever that scale overflows, the step is skipped."
                 )
                 site = self._built_at.get(scaler, event.site)._replace(module=None)
                 yield Fault(SCALER_REBUILT.name, history.began, "loop", site, cause)

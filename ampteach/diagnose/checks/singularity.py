@@ -8,8 +8,8 @@ SINGULARITY = Kind(
     "singularity",
     order=130,
     heading="An operator is undefined at its input",
-    found_when="an operator or its derivative is undefined at its input, and fp32 was not seen to "
-    "avoid that",
+    found_when="An operator or its derivative is undefined at its input, as for log(0), and no "
+    "rerun in fp32 avoided that.",
     fix="x = x.float().clamp(min=1e-6)  # on the input of the root, logarithm or divisor\n"
     "# for acos and asin: x.clamp(-1 + 1e-6, 1 - 1e-6)",
     lesson="07_your_own_model",
@@ -49,12 +49,12 @@ class Singularity(Check):
         if call.phase == "backward":
             cause = (
                 "The forward result may be finite, but the derivative is not: this line is at a "
-                "singular point, such as the square root of exactly 0 or acos of 1. No loss scale "
-                "can help."
+                "point with no finite derivative, such as the square root of exactly 0 or acos of "
+                "1. No loss scale can help."
             )
         else:
-            what = _UNDEFINED.get(call.name, "an input at which it is undefined")
-            cause = f"From finite operands, {call.name} meets {what}."
+            what = _UNDEFINED.get(call.name, "a value outside its domain")
+            cause = f"The operands are finite, but {call.name} is undefined for them: {what}."
         fix = _FIXES.get((call.label or "").lower().partition("backward")[0])
         return call.fault(SINGULARITY.name, " ".join([cause, *birth.remarks]), fix=fix)
 
@@ -63,8 +63,8 @@ class Singularity(Check):
         if not (birth.nan and birth.earlier.on_purpose):
             return None
         cause = (
-            "An infinity that was put there on purpose, such as a mask's, meets a zero or another "
-            "infinity: 0 x inf and inf - inf are NaN in any precision."
+            "A deliberate infinity, such as a mask value, is combined with a zero or with another "
+            "infinity. 0 * inf and inf - inf are NaN in any precision."
         )
-        fix = "x = x.masked_fill(hidden, 0)  # take the infinities out before this line"
+        fix = "x = x.masked_fill(masked, 0)  # take the infinities out before this line"
         return birth.call.fault(SINGULARITY.name, cause, fix=fix)

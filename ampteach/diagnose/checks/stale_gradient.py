@@ -15,14 +15,15 @@ STALE_GRADIENT = Kind(
     "stale_gradient",
     order=38,
     heading="A skipped step's gradient is never zeroed",
-    found_when="a gradient is still non-finite from a skipped step when the next backward begins",
+    found_when="A gradient is still non-finite from a skipped step when the next backward pass "
+    "begins.",
     fix="optimizer.zero_grad()  # also after a skip; model.zero_grad() can miss a weight",
     lesson="01_floats_and_scaling",
     only_once=True,
 )
 _EFFECT = (
-    "is still non-finite from a skipped step, since nothing zeroed it. Backward adds to it, so "
-    "every step is skipped, at any scale."
+    "is still non-finite from a skipped step, since nothing zeroed it. The next backward pass "
+    "adds to it, so every step is skipped, at any scale."
 )
 
 

@@ -19,7 +19,8 @@ STALE_WEIGHT_CACHE = Kind(
     "stale_weight_cache",
     order=50,
     heading="Autocast reuses an out-of-date copy of the weights",
-    found_when="autocast reuses a copy of a weight from before an update, or from under `no_grad`",
+    found_when="Autocast reuses a cached 16-bit copy of a weight that was made before the last "
+    "update, or under `no_grad`.",
     fix="with torch.autocast(device.type, dtype):  # a new block for each forward pass\n"
     "    loss = loss_fn(model(inputs), targets)",
     lesson="07_your_own_model",

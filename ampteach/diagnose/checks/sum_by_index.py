@@ -53,10 +53,10 @@ class SumByIndex(Check):
         error = relative_error(landed, due)
         if SHORTFALL < error < float("inf") and landed.norm() < (1 - SHORTFALL / 2) * due.norm():
             cause = (
-                f"{call.name} keeps its sums in {NAMES[result.dtype]}, and once they are large, "
-                f"what is added is rounded away. The same operator in fp32 adds up to "
-                f"{due.abs().max().item():.4g}, and here up to {landed.abs().max().item():.4g}: an "
-                f"error of {percent(error)}."
+                f"{call.name} accumulates in {NAMES[result.dtype]}. Once a sum is large, further "
+                f"additions are rounded away. The largest sum is {due.abs().max().item():.4g} in "
+                f"fp32, but {landed.abs().max().item():.4g} here. The relative error is "
+                f"{percent(error)}."
             )
             fix = "total = total.float()  # sum in fp32: both the target and the values added"
             if call.phase == "backward":

@@ -14,7 +14,8 @@ from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Computed, Overwrite, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
 from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.tensors import HALF, NAMES, describe, tensors_in
+from ampteach.diagnose.core.tensors import HALF, describe, tensors_in
+from ampteach.diagnose.rerun import causes
 from ampteach.diagnose.rerun.lanes import ELEMENTWISE, Key, Lanes, Member, Track
 from ampteach.diagnose.rerun.operators import facts
 from ampteach.diagnose.rerun.tape import storage_id
@@ -22,9 +23,10 @@ from ampteach.diagnose.rerun.tape import storage_id
 SWALLOWED_SUM = Kind(
     "swallowed_sum",
     order=212,
-    heading="A 16-bit sum swallows what is added",
-    found_when="an average, a gradient or a sum loses a third of what is added on 6 passes in a "
-    "row, and nothing carries that over; or a sum by index ends a tenth short",
+    heading="Additions to a 16-bit sum are rounded away",
+    found_when="A 16-bit average, gradient or sum loses a third of what is added to it, on 6 "
+    "passes in a row, and nothing compensates for that. Also when a sum by index, such as "
+    "`index_add`, ends 10% too small.",
     fix="total = total.float()  # keep the sum or average in fp32, and cast a copy for use",
     lesson="08_bf16",
 )
@@ -167,19 +169,18 @@ class SwallowedSum(Check):
         elif (track.memory or 0) < 1 - 1e-7:
             what = "this average"
         cause = (
-            f"What is added to {what} is rounded away: on {PASSES} passes in a row it stood still "
-            f"where fp32 would have moved, lately for {track.lost:.0%} of the movement. "
-            f"{NAMES[dtype]} drops any change below about {torch.finfo(dtype).eps / 2:.1e} times "
-            "the value, and nothing carries the loss over to the next pass."
+            f"Additions to {what} are rounded away. On {PASSES} passes in a row, it did not "
+            f"change where fp32 would have, and most recently {track.lost:.0%} of the change was "
+            f"lost. {causes.smallest_change(dtype, 'value')} Nothing carries the lost part over "
+            "to the next pass."
         )
         if call.name == "_to_copy":
             limits = torch.finfo(dtype)
             cause = (
-                "A sum, an average or an optimizer's state goes through this cast again and again, "
-                f"and what is added is rounded away: on {PASSES} passes in a row it stood still "
-                "where fp32 would have moved. "
-                f"{NAMES[dtype]} drops any change below about {limits.eps / 2:.1e} times "
-                f"the value, and any value below {limits.tiny * limits.eps / 2:.0e}."
+                "A sum, an average or an optimizer's state is cast here repeatedly, so additions "
+                f"to it are rounded away. On {PASSES} passes in a row, it did not change where "
+                f"fp32 would have. {causes.smallest_change(dtype, 'value')} Values below "
+                f"{limits.tiny * limits.eps / 2:.0e} become 0."
             )
             fix = fix or "# Leave out this cast: keep it in fp32, also where it is stored or moved."
         return call.fault(kind, cause, phase=phase, fix=fix, operands=[describe(result)])

@@ -12,14 +12,16 @@ from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Suspicion, Verdict
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.tensors import HALF, NAMES, describe, local
+from ampteach.diagnose.core.tensors import HALF, describe, local
+from ampteach.diagnose.rerun import causes
 
 SWALLOWED_UPDATE = Kind(
     "swallowed_update",
     order=210,
     heading="Updates are too small for 16-bit weights",
-    found_when="90% of a 16-bit weight's entries stay put for 8 updates, although they have "
-    "gradients. An optimizer that is not torch's own is judged as for `swallowed_sum`",
+    found_when="90% of the elements of a 16-bit weight do not change on 8 updates in a row, "
+    "although they have gradients. With an optimizer from outside torch, it is found when a third "
+    "of the update is lost on 6 steps in a row and nothing compensates for that.",
     fix="model.float()  # keep the weights in fp32, and compute under torch.autocast",
     lesson="08_bf16",
 )
@@ -91,9 +93,8 @@ class SwallowedUpdate(Check):
             return
         cause = (
             f"On {STUCK_UPDATES} updates in a row, {share:.0%} of the entries of "
-            f"{self.run.name_of(weight) or 'a weight'} that had a gradient did not move. They are "
-            f"{NAMES[weight.dtype]}, which rounds away any update below about "
-            f"{torch.finfo(weight.dtype).eps / 2:.1e} times the weight."
+            f"{self.run.name_of(weight) or 'a weight'} that had a gradient did not change. "
+            f"{causes.smallest_change(weight.dtype, 'weight')}"
         )
         yield Fault(
             SWALLOWED_UPDATE.name,

@@ -10,7 +10,7 @@ UNSCALED_TWICE = Kind(
     "unscaled_twice",
     order=40,
     heading="Gradients are unscaled twice",
-    found_when="gradients are divided by the scale twice",
+    found_when="Gradients are divided by the loss scale twice.",
     fix="# Give each weight to one optimizer. Once for each update, after the last backward():\n"
     "scaler.step(optimizer)  # this unscales\nscaler.update()\noptimizer.zero_grad()",
     lesson="05_multi_loss",

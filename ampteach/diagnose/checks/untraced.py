@@ -13,7 +13,8 @@ UNTRACED = Kind(
     "untraced",
     order=160,
     heading="A non-finite value of unknown origin",
-    found_when="damage was done, but the birth was on another rank or was not observed",
+    found_when="A non-finite value did damage, but it first appeared on another rank or in code "
+    "that was not observed.",
     fix="with ampteach.watch(model, optimizer, level='full'):  # on every rank, from a checkpoint\n"
     "# With save_to=FOLDER, or --save-to, the light level keeps the step to run again.",
     lesson="07_your_own_model",
@@ -79,14 +80,18 @@ class Untraced(Check):
     def without_origin(self, damage: Damage) -> Fault | None:
         if damage.origin:
             return None
-        cause = f"A non-finite value reached {damage.reached}. Its birth was not observed."
+        cause = (
+            f"A non-finite value reached {damage.reached}. The place where it first appeared was "
+            "not observed."
+        )
         return Fault(UNTRACED.name, damage.when, damage.phase, damage.site, cause)
 
 
 def _from_unread(call: Call) -> Fault:
     cause = (
         "A non-finite value has come out of a complex, sparse, nested, 8-bit or distributed "
-        "tensor. Arithmetic on those is not read, so its birth was not observed."
+        "tensor. Operators on such tensors are not checked, so the place where it first appeared "
+        "was not observed."
     )
     fix = "assert x.isfinite().all()  # after each earlier line that computes such a tensor"
     return call.fault(UNTRACED.name, cause, fix=fix, scale_may_cure=call.phase == "backward")

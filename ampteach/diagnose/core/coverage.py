@@ -29,8 +29,8 @@ class Coverage:
         head = "No 16-bit arithmetic was watched, so this says nothing about mixed precision."
         if self.emulated:
             return (
-                f'{head} An emulated tensor\'s `device.type` is "cpu"; if the script asks for '
-                'it before it switches 16 bits on, let it take "cuda" for the answer.'
+                f'{head} An emulated tensor\'s `device.type` is "cpu". If the script tests it '
+                "before it switches 16 bits on, change that test so that it passes here too."
             )
         if "cuda" in self.autocast_devices and not torch.cuda.is_available():
             return (
@@ -39,5 +39,5 @@ class Coverage:
                 "`with ampteach.emulate_cuda(redirect=True):` around the watch."
             )
         if not traced:
-            head += " The light level sees autocast and 16-bit weights, but not casts by hand."
+            head += " The light level sees autocast and 16-bit weights, but not manual casts."
         return f"{head} Switch torch.autocast on, for the device that the model is on."

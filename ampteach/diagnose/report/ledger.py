@@ -148,15 +148,19 @@ class Ledger:
         if self.run.coverage.emulated:
             gaps.append("A real GPU: the emulation has its dtypes, but not its kernels or streams.")
         if not self.run.attempted:
-            unseen = "" if self.run.full else " One inside torch.compile cannot be."
+            unseen = "" if self.run.full else " A step inside torch.compile cannot be seen."
             gaps.append(f"Updates: no optimizer step was seen.{unseen}")
         if self.run.full:
             gaps.append("What happens inside fused kernels, data loader workers and other threads.")
         else:
             gaps.append(
-                "Single operators, and with them underflow, merged integers and stale weights."
+                "Individual operators, so underflow, merged integers and stale weight copies are "
+                "missed."
             )
-        gaps.append("Faults that stay finite, except on the first updates and on every 25th.")
+        gaps.append(
+            "Faults that give no NaN or inf: these are checked only on the first updates and on "
+            "every 25th."
+        )
         if self.run.full:
             gaps.append(
                 'Compiled code: torch.compile, if used, was run eagerly; level="light" keeps it.'

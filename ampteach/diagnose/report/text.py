@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 WIDTH = 86
 SHOWN_LAYERS = 3
 REPLAY_TITLE = "To run the first damaged step again"
-HEADROOM_TITLE = "Largest products, by module"
+HEADROOM_TITLE = "Largest matmul and convolution outputs, by module"
 
 
 def heading(finding: "Finding") -> str:
@@ -90,7 +90,7 @@ def headline(report: "Report") -> str:
     found = f"{count} finding{'' if count == 1 else 's'}"
     if count and report.ranks:
         first = report.findings[0]
-        born = f"; the first was born on rank {first.rank}" if not first.also_on else ""
+        born = f"; the first one began on rank {first.rank}" if not first.also_on else ""
         sentences = [f"{found} in the merged report of {_ranks(ranks)}{born}."]
     elif count:
         sentences = [f"{found}{rank}."]
@@ -115,9 +115,9 @@ def headline(report: "Report") -> str:
 
 def of_headroom(layer: Headroom) -> str:
     if layer.overflowed:
-        return f"over 100% of {layer.dtype}'s largest: it overflowed"
+        return f"above the largest {layer.dtype} number: it overflowed"
     share = "under 0.01%" if layer.share < 1e-4 else f"{layer.share:.2%}"
-    return f"{layer.forward:.3g}, {share} of {layer.dtype}'s largest"
+    return f"{layer.forward:.3g}, {share} of the largest {layer.dtype} number"
 
 
 def of_state(report: "Report") -> list[str]:

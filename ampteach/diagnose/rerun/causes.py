@@ -21,6 +21,13 @@ SUMS = {"index_add", "scatter_add", "index_put", "_index_put_impl", "scatter_red
 SUMS |= {"embedding_dense_backward", "index_reduce"}
 _DIFFERENCES = {"sub", "rsub", "add", "sum", "mean", "var", "std", "var_mean", "std_mean"}
 IN_FP32 = "with torch.autocast(device.type, enabled=False):  # and .float() on the inputs"
+# A lower finite mask value is no way out: finfo.min overflows fp16 once a logit is added to it.
+NO_FULLY_MASKED_ROW = (
+    "empty = masked.all(-1, keepdim=True)  # masked is True where a key must be ignored\n"
+    "scores = scores.masked_fill(masked & ~empty, -torch.inf)  # no row is fully masked now\n"
+    "weights = scores.softmax(-1).masked_fill(empty, 0)\n"
+    "# In fused self-attention, unmask the diagonal, so that each position attends to itself."
+)
 _REPEATS = 16  # additions on one line that make it an accumulator
 
 
@@ -35,6 +42,18 @@ class Explanation(NamedTuple):
 
 def operator_name(entry: Entry) -> str:
     return entry.node or {"_to_copy": "cast"}.get(entry.name, entry.name.lstrip("_"))
+
+
+def smallest_change(dtype: torch.dtype, noun: str) -> str:
+    """A sentence on the change that rounding to `dtype` takes away from a weight or a value."""
+    limits = torch.finfo(dtype)
+    # Among fp16's subnormal numbers the spacing stops shrinking. bf16's are too small to matter.
+    floor = f", and at least {limits.tiny * limits.eps / 2:.0e}" if dtype == torch.float16 else ""
+    return (
+        f"{NAMES[dtype]} rounds away any change smaller than half the spacing of its numbers. "
+        f"That threshold is between 1/{4 / limits.eps:.0f} and 1/{2 / limits.eps:.0f} of the "
+        f"{noun}{floor}."
+    )
 
 
 def whole_numbers(entry: Entry) -> Tensor | None:
@@ -64,9 +83,9 @@ def merging(entry: Entry) -> str:
     if not changed or not rounded.isfinite().all():
         return ""
     return (
-        f"{NAMES[dtype]} holds whole numbers exactly only up to {2 / torch.finfo(dtype).eps:.0f}. "
-        f"This line rounds {changed} of {len(values)} distinct integers onto a neighbour, and "
-        f"leaves {len(rounded.unique())} distinct."
+        f"{NAMES[dtype]} represents every integer only up to {2 / torch.finfo(dtype).eps:.0f}. "
+        f"This line rounds {changed} of {len(values)} distinct integers to a different value, and "
+        f"only {len(rounded.unique())} distinct values remain."
     )
 
 
@@ -112,35 +131,37 @@ def _mechanism(testimony: Testimony, parting: Reading) -> tuple[str, str]:
         if reading.result.dtype in HALF and (share := _underflowed(reading, singular)):
             return "gradient_underflow" if reading.entry.node else "underflow", (
                 f"The result of {operator_name(reading.entry)} underflows {name}, whose smallest "
-                f"number is {limits.smallest_normal * limits.eps:.1g}: {percent(share)} of its "
-                f"entries become 0.{_then_non_finite(parting)}"
+                f"positive number is {limits.smallest_normal * limits.eps:.1g}: {percent(share)} "
+                f"of its entries become 0.{_then_non_finite(parting)}"
             )
     if math.isinf(parting.error):
         return _non_finite(testimony, parting)
     if testimony.parting is None and parting is not testimony.last:
         return "swallowed_sum", (
-            f"This line adds again and again to a sum in {name}, and once that is large, each "
-            f"addition is rounded off. The result ends {percent(testimony.error)} from fp32."
+            f"This line accumulates a sum in {name}. Once the sum is large, each addition loses "
+            "digits to rounding. The result differs from the fp32 reference by "
+            f"{percent(testimony.error)}."
         )
     change = f"from {percent(parting.inherited)} to {percent(parting.error)}"
     if testimony.parting is None:
         return "amplified_rounding", (
-            f"The error grows by degrees to {percent(testimony.error)}, at no single operator."
+            f"The error grows gradually to {percent(testimony.error)}. No single operator causes "
+            "it."
         )
     if entry.name in SUMS and narrow and testimony.cure[:1] == [entry]:
         return "swallowed_sum", (
-            f"{op} keeps its sums in {name}, and once they are large, each addition is rounded "
-            f"off. The error jumps {change}."
+            f"{op} accumulates in {name}. Once a sum is large, each addition loses digits to "
+            f"rounding. The error jumps {change}."
         )
     if entry.name in PERIODIC | LOOKUPS:
         return "lost_resolution", (
-            f"{op} needs its operand to a finer step than {name} has at that size, so the error "
-            f"jumps {change}."
+            f"The spacing of {name} numbers at the size of this operand is too coarse for {op}, "
+            f"so the error jumps {change}."
         )
     if entry.name in _DIFFERENCES or entry.name.endswith("_norm"):
         return "cancellation", (
-            f"{op} takes the difference of nearly equal numbers. Their leading digits cancel and "
-            f"their rounding errors stay, so the error jumps {change}."
+            f"{op} subtracts nearly equal numbers. Their leading digits cancel and their rounding "
+            f"errors stay, so the error jumps {change}."
         )
     return "amplified_rounding", f"At {op} the error jumps {change}."
 
@@ -149,8 +170,8 @@ def _non_finite(testimony: Testimony, parting: Reading) -> tuple[str, str]:
     """The operator is finite on the unrounded operands, so rounding took them off its domain."""
     op, name = operator_name(parting.entry), NAMES[testimony.dtype or torch.float16]
     what = (
-        f"{op} is non-finite only because of rounding in {name}, which puts its operand on or "
-        "beyond a singular point."
+        f"{op} gives a non-finite result only because rounding to {name} moves its operand to a "
+        "point where the operator is undefined."
     )
     if testimony.cancelling is None:
         return "rounded_singularity", what
@@ -177,7 +198,9 @@ def _underflowed(reading: Reading, any_harms: bool) -> float:
 
 
 def _then_non_finite(parting: Reading) -> str:
-    return f" Then {operator_name(parting.entry)} is non-finite." * math.isinf(parting.error)
+    return (f" Then {operator_name(parting.entry)} gives a non-finite result.") * math.isinf(
+        parting.error
+    )
 
 
 def innermost(site: Site) -> tuple[str | None, int | None]:
@@ -195,15 +218,15 @@ def place(site: Site, seen_from: Site) -> str:
 def _origin(testimony: Testimony, parting: Reading, given: str) -> str:
     name = NAMES[testimony.dtype or torch.float16]
     if not testimony.cure:
-        return f"The rounding comes earlier: {given} has already been through {name}."
+        return f"The rounding happens earlier: {given} was already rounded to {name}."
     first, last = testimony.cure[0], parting.entry
     if first is last:
         return ""
-    what = "the cast" if first.name == "_to_copy" else f"that of {operator_name(first)}"
+    what = "the cast" if first.name == "_to_copy" else f"the result of {operator_name(first)}"
     if innermost(first.site) == innermost(last.site):
-        return f"The rounding to blame is {what}, on the same line."
+        return f"The harmful rounding is in {what}, on the same line."
     return (
-        f"The rounding to blame is {what} on {place(first.site, last.site)}; "
+        f"The harmful rounding is in {what} on {place(first.site, last.site)}; "
         f"{operator_name(last)} is on {place(last.site, first.site)}."
     )
 
@@ -212,16 +235,16 @@ def _evidence(testimony: Testimony) -> str:
     if not testimony.cure:
         return ""
     count = len(testimony.cure)
-    what = "this one operator" if count == 1 else f"the {count} operators from there on"
+    what = "this one operator runs" if count == 1 else f"the {count} operators from there on run"
     if math.isinf(testimony.error):
-        return f"Run again with {what} in fp32, the result is finite."
-    left = percent(testimony.cured_error) if testimony.cured_error else "nothing"
-    return f"Run again with {what} in fp32, the error falls to {left}."
+        return f"When {what} in fp32, the result is finite."
+    left = percent(testimony.cured_error) if testimony.cured_error else "0"
+    return f"When {what} in fp32, the error falls from {percent(testimony.error)} to {left}."
 
 
 def _fix(testimony: Testimony, parting: Reading) -> str:
     if not testimony.cure:
-        return "# Keep that value in fp32 from where it is made until after this line."
+        return "# Keep that value in fp32 from the line that creates it until after this line."
     # What follows the operator at which the runs part only passes its error on.
     passed_on = parting.entry in testimony.cure and math.isfinite(parting.error)
     last = parting.entry if passed_on else testimony.cure[-1]

@@ -21,7 +21,7 @@ _MOST_FINDINGS = 20
 
 
 class Judge:
-    """Decides which suspects matter: those whose cure, when it is run, mends the result."""
+    """Decides which suspects matter: those whose cure, when it is run, fixes the result."""
 
     def __init__(self, trial: Trial, reference: Outcome, outcome: Outcome, rounded: float) -> None:
         """`rounded` is the output's error against fp32 shadows, which take the same decisions."""
@@ -47,8 +47,8 @@ class Judge:
             return
         if self._other_path and self.trial.in_fp32().output_error(self.reference) > self.limit / 4:
             raise UsageError(
-                "run gives another result each time, even in fp32; fetch the batch, and draw from "
-                "any generator of your own, before you call compare"
+                "run gives a different result each time, even in fp32; fetch the batch, and draw "
+                "from any generator of your own, before you call compare"
             )
         forward = [s for s in suspects if not s.backward]
         if not forward and self.forward_error > self.limit:
@@ -83,7 +83,7 @@ class Judge:
     def findings(self) -> list[Finding]:
         if not self.sound:
             cause = "The output is non-finite in fp32 too, so 16 bits are not the cause."
-            fix = "with ampteach.watch(model) as watcher:  # finds where the value is born"
+            fix = "with ampteach.watch(model) as watcher:  # finds where the value first appears"
             return [finding_of(Fault("untraced", Moment(), "forward", Site(), cause, fix=fix))]
         if not self.guilty and (self.forward_error > GROSS or self._other_path):
             return [finding_of(self._unexplained())]
@@ -94,23 +94,27 @@ class Judge:
         for suspect in self._suspects if self.cure else []:
             if math.isinf(suspect.error) and innermost(suspect.site) not in lines:
                 lines.add(innermost(suspect.site))
-                cause = f"{suspect.cause} On this input the cure did not need this module."
+                cause = (
+                    f"{suspect.cause} On this input, the fix works without keeping this module in "
+                    "fp32."
+                )
                 found.append(self._finding(replace(suspect, cause=cause), None))
         return found[:_MOST_FINDINGS]
 
     def _unexplained(self) -> Fault:
         if self._other_path:
             cause = (
-                "The two runs take different paths. The same operators in fp32, with the 16-bit "
-                f"run's decisions and constants, move the output by only {percent(self._rounded)}. "
-                "Either a decision flips, such as an argmax or a comparison, or the code asks for "
-                "the dtype, as torch.finfo does. Which of the two was not measured."
+                "The two runs take different paths. Rounding alone changes the output by only "
+                f"{percent(self._rounded)}, measured against an fp32 run with the 16-bit run's "
+                "decisions and constants. Either a decision, such as an argmax or a comparison, "
+                "comes out differently, or the code depends on the dtype, as torch.finfo does. It "
+                "was not measured which of the two applies."
             )
             fix = "# Take the decision in fp32, or use the same constants for every dtype."
             return Fault("different_path", Moment(), "forward", Site(), cause, fix=fix)
         cause = (
-            f"The output is {_told(self.forward_error)}, and no module was found that explains it: "
-            "the error builds up across them."
+            f"The output {_told(self.forward_error)}, and no single module was found that "
+            "explains it: the error builds up across the modules."
         )
         fix = "result.plot()  # shows where the error grows; keep those modules in fp32"
         return Fault("amplified_rounding", Moment(), "forward", Site(), cause, fix=fix)
@@ -135,11 +139,11 @@ class Judge:
 
     def verdict(self) -> str:
         if not self.sound:
-            return "So is the fp32 output."
+            return "The fp32 output is non-finite too."
         if self.cure:
             return self._cured(self.cure)
         if self.guilty:
-            return "No set of modules that was tried in fp32 cures it."
+            return "No set of modules that was tried in fp32 fixes it."
         if self.forward_error > GROSS or self._other_path:
             return "No single module was found to be the cause."
         if math.isinf(self.gradient_error):
@@ -147,27 +151,27 @@ class Judge:
         if self._suspects:
             worst = max(self._suspects, key=lambda suspect: suspect.error)
             return (
-                f"No finding: {worst.module or 'the outermost code'} is {_told(worst.error)} by "
-                "itself, but that is not what decides the result."
+                f"No finding. The output of {worst.module or 'the outermost code'} by itself "
+                f"{_told(worst.error)}, but that does not decide the final result."
             )
         small = max(self.forward_error, self.gradient_error) <= self.limit
-        what = "that is ordinary rounding" if small else "ordinary roundings add up to that"
-        return f"No finding: {what}. No module by itself loses more than {percent(self.limit)}."
+        what = "that is ordinary rounding" if small else "ordinary rounding errors add up to that"
+        return f"No finding: {what}. No module by itself has an error above {percent(self.limit)}."
 
     def _cured(self, cure: Cure) -> str:
         count = len(cure.keep.names)
-        what = f"module {cure.keep.names[0]}" if count == 1 else f"{count} modules"
-        what = "the whole model" if cure.keep.names == ("",) else what
+        what = f"module {cure.keep.names[0]} runs" if count == 1 else f"{count} modules run"
+        what = "the whole model runs" if cure.keep.names == ("",) else what
         left = cure.outcome.output_error(self.reference)
         if self._backward:
             left = joint_error(list(cure.outcome.gradient_errors(self.reference).values()))
         need = " Each of them is needed." if cure.smallest else " Fewer may be enough."
-        subject = "the gradients are" if self._backward else "the output is"
-        return f"Run again with {what} in fp32, {subject} {_told(left)}.{need if count > 1 else ''}"
+        subject = "the gradient" if self._backward else "the output"
+        return f"When {what} in fp32, {subject} {_told(left)}.{need if count > 1 else ''}"
 
 
 def _told(error: float) -> str:
-    return f"{percent(error)} from fp32" if math.isfinite(error) else "non-finite"
+    return f"differs from fp32 by {percent(error)}" if math.isfinite(error) else "is non-finite"
 
 
 def _is_covered(suspect: Suspect, names: tuple[str, ...]) -> bool:

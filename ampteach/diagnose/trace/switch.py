@@ -117,7 +117,7 @@ class Switch:
             finally:
                 private.restore_stance(forced)
 
-        self._tracer.run.note("What happens inside flex_attention, cond and their like.")
+        self._tracer.run.note("What happens inside flex_attention, cond and similar operators.")
         return self._stand_aside(function, args, run)
 
     def _stand_aside(self, function: Any, args: Any, run: Callable[[], Any]) -> Any:

@@ -191,7 +191,7 @@ class Tracer(private.DispatchMode):
             if math.isnan(result):
                 self.session.handle(new_event(self.run, NanRead, tensor=args[0]))
         elif isinstance(result, Tensor) and private.dispatches_itself(type(result)):
-            self.run.note(f"Operators on a {type(result).__name__}, which ran unread.")
+            self.run.note(f"Operators on a {type(result).__name__}, whose values were not checked.")
 
     def _see_whole_numbers(
         self, route: _Route, args: Any, kwargs: Any, result: Tensor, caller: FrameType | None

@@ -134,7 +134,7 @@ def second_loss_without_the_scaler(fixed):
     return _two_heads(finish)
 
 
-@faulty("lost_scale", "not scaled", "scaler.scale(")
+@faulty("lost_scale", "an unscaled term", "scaler.scale(")
 def term_added_after_scaling(fixed):
     def finish(main, side, scaler):
         total = scaler.scale(main + side) if fixed else scaler.scale(main) + side  # here
@@ -166,7 +166,7 @@ def weight_decay_by_hand(fixed):
     return _scaled(model, backward)
 
 
-@faulty("clipped_before_unscale", "16 times", "unscale_", steps=60)
+@faulty("clipped_before_unscale", "loss scale of 16", "unscale_", steps=60)
 def clipping_at_a_scale_of_16(fixed):
     model = nn.Linear(8, 1)
 
@@ -180,7 +180,7 @@ def clipping_at_a_scale_of_16(fixed):
     return _scaled(model, backward, 16.0)
 
 
-@faulty("clipped_before_unscale", "1024 times", "get_scale()", steps=60)
+@faulty("clipped_before_unscale", "loss scale of 1024", "get_scale()", steps=60)
 def clamping_in_a_hook(fixed):
     model = nn.Linear(8, 1)
 

@@ -48,7 +48,7 @@ def frequencies_cast_with_the_model(fixed):
     return amp(model, loss, BF16, lr=5e-2)
 
 
-@faulty("lost_resolution", "finer step", "enabled=False")
+@faulty("lost_resolution", "needs more precision", "enabled=False")
 def one_fractional_timestep(fixed):
     """modelscope/DiffSynth-Studio issue 562."""
 
@@ -62,7 +62,7 @@ def one_fractional_timestep(fixed):
     return _features(encode, lambda t: (t[:, None] * RATES).sin(), draw, 8)
 
 
-@faulty("merged_integers", "whole numbers", "enabled=False")
+@faulty("merged_integers", "distinct integers", "enabled=False")
 def positions_in_four_dimensions(fixed):
     def encode(positions):
         positions = positions.to(torch.float32 if fixed else BF16)  # here
@@ -74,7 +74,7 @@ def positions_in_four_dimensions(fixed):
     return _features(encode, lambda positions: (positions * RATES).cos(), draw, 8)
 
 
-@faulty("lost_resolution", "finer step", "enabled=False")
+@faulty("lost_resolution", "needs more precision", "enabled=False")
 def coordinates_for_sampling_a_wide_image(fixed):
     """electronmicroscopy/quantem pull 280, pytorch/pytorch issue 89836."""
     image = torch.randn(1, 4, 2, 1024)
@@ -102,7 +102,7 @@ def cells_of_a_fine_grid(fixed):
     return _features(encode, lambda x: table[(x * 4096).long()], lambda: torch.rand(64), 4)
 
 
-@faulty("merged_integers", "whole numbers", "enabled=False", steps=3)
+@faulty("merged_integers", "distinct integers", "enabled=False", steps=3)
 def causal_mask_from_positions(fixed):
     """RosettaCommons/foundry pull 236."""
 
@@ -113,7 +113,7 @@ def causal_mask_from_positions(fixed):
     return _features(encode, lambda n: torch.ones(n, n).tril(), lambda: 600, 600)
 
 
-@faulty("lost_resolution", "finer step", "enabled=False")
+@faulty("lost_resolution", "needs more precision", "enabled=False")
 def phase_of_an_oscillator(fixed):
     def phase(seconds, dtype):
         turns = (seconds * 440).to(dtype)  # here

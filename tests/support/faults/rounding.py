@@ -60,7 +60,7 @@ def local_contrast_of_bright_images(fixed):
     return amp(nn.Conv2d(1, 1, 1, bias=False), loss)
 
 
-@faulty("rounded_singularity", "only because of rounding", "enabled=False")
+@faulty("rounded_singularity", "only because rounding", "enabled=False")
 def focal_loss_on_confident_logits(fixed):
     """open-mmlab/mmcv issue 1488."""
 
@@ -74,7 +74,7 @@ def focal_loss_on_confident_logits(fixed):
     return amp(nn.Linear(8, 1), loss, BF16, lr=1e-3)
 
 
-@faulty("rounded_singularity", "only because of rounding", "enabled=False")
+@faulty("rounded_singularity", "only because rounding", "enabled=False")
 def squashed_actions_are_unsquashed(fixed):
     def loss(model, i):
         x = torch.randn(64, 8)
@@ -240,7 +240,7 @@ def a_noise_schedule_in_a_bf16_buffer(fixed):
     return amp(model, loss, BF16)
 
 
-@faulty("swallowed_sum", "goes through this cast", "Leave out this cast", steps=80)
+@faulty("swallowed_sum", "is cast here repeatedly", "Leave out this cast", steps=80)
 def offloading_the_state_of_adagrad(fixed):
     model, truth = nn.Embedding.from_pretrained(torch.zeros(16, 4), False), torch.randn(16, 4) / 2
     optimizer = torch.optim.Adagrad(model.parameters(), 0.3)
