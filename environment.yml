@@ -16,13 +16,18 @@ dependencies:
   # For the tests
   - pytest>=8
   - pytest-xdist>=3.6
-  - expecttest>=0.3
   - tensorboard>=2.18
   - nbval>=0.11
   - psutil>=6
   - transformers>=4.50
+  - huggingface_hub>=0.30
+  - safetensors>=0.4
+  - accelerate>=1.6
+  - peft>=0.15
+  - lightning>=2.5
   - myst-nb>=1.2
   - furo>=2024.8
+  - beautifulsoup4>=4.13
   - latex2mathml>=3.77
   - nodejs>=20
   - hatchling>=1.27
@@ -30,3 +35,5 @@ dependencies:
   - mypy
   - types-docutils
   - pip
+  - pip:
+      - expecttest>=0.3

@@ -2,24 +2,45 @@
 
 Public: the names below, `ampteach.fixes` and `ampteach.lessons.<name>`. The other subpackages are
 internal. Everything is imported on first use, so that training needs neither Jupyter nor
-matplotlib and `--help` does not wait for torch.
+matplotlib and `--help` does not wait for torch. All but `run`, `explore` and the lessons need only
+torch.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ampteach import requirements
+
 if TYPE_CHECKING:
     from ampteach import fixes
     from ampteach.cases.runner import run
     from ampteach.diagnose.compare import compare
+    from ampteach.diagnose.report import Finding, Report
+    from ampteach.diagnose.rerun.comparison import Comparison
+    from ampteach.diagnose.session import FaultFound
     from ampteach.diagnose.watcher import watch
     from ampteach.precision.emulation import emulate_cuda
     from ampteach.teaching.explorer import explore
 
 __version__ = "0.1.0"
-__all__ = ["compare", "emulate_cuda", "explore", "fixes", "run", "watch"]
+__all__ = [
+    "Comparison",
+    "FaultFound",
+    "Finding",
+    "Report",
+    "compare",
+    "emulate_cuda",
+    "explore",
+    "fixes",
+    "run",
+    "watch",
+]
 
 _HOMES = {
+    "Comparison": "ampteach.diagnose.rerun.comparison",
+    "FaultFound": "ampteach.diagnose.session",
+    "Finding": "ampteach.diagnose.report",
+    "Report": "ampteach.diagnose.report",
     "compare": "ampteach.diagnose.compare",
     "emulate_cuda": "ampteach.precision.emulation",
     "explore": "ampteach.teaching.explorer",
@@ -29,11 +50,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ampteach' has no attribute {name!r}")
+    requirements.require_torch()
     if name == "fixes":
         return importlib.import_module("ampteach.fixes")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'ampteach' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """The command line. Arguments are checked before torch is imported, so that errors come fast."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NoReturn
 from ampteach import __version__, cases
 from ampteach.errors import UsageError
 from ampteach.outputs import check_folder, check_output
+from ampteach.requirements import UnsuitableTorchError, require_installed_torch, require_torch
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _lab(words[1:])
         args = _parser().parse_args(words)
         return _watch(args) if args.command == "watch" else _verify(args)
-    except UsageError as error:
+    except (UsageError, UnsuitableTorchError) as error:
         print(f"ampteach: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -102,9 +104,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _escape_what_stdout_cannot_encode() -> None:
+    """As stderr does. A pipe on Windows has a narrow encoding, and names come from the user.
+
+    Not for `watch`, whose script must get the stdout that Python would give it.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def _lab(words: list[str]) -> int:
     from ampteach.lab import give_lessons, open_lab, split_folder
 
+    _escape_what_stdout_cannot_encode()
     ours = ("--get-newer", "--copy-only", "--")
     folder, options = split_folder([word for word in words if word not in ours])
     if "--copy-only" in words:
@@ -112,6 +124,7 @@ def _lab(words: list[str]) -> int:
             raise UsageError(f"--copy-only starts no JupyterLab to take {options[0]}; leave it out")
         give_lessons(folder, get_newer="--get-newer" in words)
         return 0
+    require_installed_torch()
     return open_lab(folder, options, get_newer="--get-newer" in words)
 
 
@@ -127,6 +140,7 @@ def _watch(args: argparse.Namespace) -> int:
         check_output(args.json)
     if args.save_to is not None:
         check_folder(args.save_to)
+    require_torch()
     from ampteach.diagnose.script import watch_script
     from ampteach.diagnose.watcher import Options
 
@@ -142,4 +156,5 @@ def _verify(args: argparse.Namespace) -> int:
             raise UsageError(f"--json would overwrite {args.json}, which --compare reads")
     from ampteach.cases.command import verify_command
 
+    _escape_what_stdout_cannot_encode()
     return verify_command(args)

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
-    """The device asked for; by default CUDA if there is one, else the CPU."""
+    """The device asked for; by default a GPU if this torch can run on it, else the CPU."""
     if wanted is None:
+        if problem := missing_kernels():
+            warnings.warn(f"Using the CPU: {problem}.", stacklevel=1)  # shown once
+            return torch.device("cpu")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     match = re.fullmatch(r"cpu(?::0)?|cuda(?::(0|[1-9][0-9]{0,3}))?", str(wanted))
     if match is None:
@@ -26,7 +30,45 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
         raise UsageError(f'device "{wanted}" needs a GPU, and torch finds none; use "cpu"')
     if int(match[1] or 0) >= (count := torch.cuda.device_count()):
         raise UsageError(f'no device "{wanted}"; the last GPU is "cuda:{count - 1}"')
+    if problem := missing_kernels(torch.device(match[0])):
+        raise UsageError(f'{problem}, or use "cpu"')
     return torch.device(match[0])
+
+
+def missing_kernels(device: torch.device | None = None) -> str | None:
+    """Why this build of torch cannot run on a GPU that it sees, or None if no reason is known.
+
+    `torch.cuda.is_available()` is True for such a GPU, and the first operation on it fails.
+    """
+    if not torch.cuda.is_available() or torch.version.hip:  # ROCm has no compute capabilities
+        return None
+    try:
+        targets, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
+    except (RuntimeError, AssertionError):  # CUDA does not start, and will say why when it is used
+        return None
+    if not targets or any(_runs_on(target, capability) for target in targets):
+        return None
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)} "
+        f"(compute capability {capability[0]}.{capability[1]}; this build has "
+        f"{', '.join(targets)}); install a build for that GPU from https://pytorch.org"
+    )
+
+
+def _runs_on(target: str, capability: tuple[int, int]) -> bool:
+    """Whether code compiled for a target, such as "sm_86", runs on a GPU.
+
+    A binary (sm) runs on later GPUs of the same major version, and PTX (compute) on all later
+    GPUs. The suffix "a" ties either to exactly one GPU, and "f" to the major version.
+    """
+    match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", target)
+    if match is None:
+        return True  # an unknown kind of target is no reason to give up a GPU
+    built_for = int(match[2]), int(match[3])
+    if match[4] == "a":
+        return capability == built_for
+    within_major = match[1] == "sm" or match[4] == "f"
+    return capability >= built_for and (capability[0] == built_for[0] or not within_major)
 
 
 def device_name(device: torch.device) -> str:
@@ -57,6 +99,8 @@ def describe(device: torch.device) -> str:
     else:
         where = f"the CPU ({device_name(device)}), with CUDA's autocast rules emulated"
     missing = "" if has_bf16(device) else " It has no bf16, so the bf16 controls are skipped."
+    if device.type != "cuda" and (problem := missing_kernels()):
+        missing = f" The GPU is not used: {problem}."
     return f"Running on {where}; torch {torch.__version__}.{missing}"
 
 

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -21,6 +22,59 @@ def test_a_device_that_is_not_there(monkeypatch, wanted, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match=message):
         device.choose_device(wanted)
+
+
+PYPI = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
+def pretend_gpu(monkeypatch, capability, targets):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", targets.split)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: "Some GPU")
+
+
+@pytest.mark.parametrize(
+    ("capability", "targets"),
+    [
+        ((7, 5), PYPI),
+        ((8, 9), PYPI),  # an RTX 4090 runs sm_86's binaries
+        ((12, 1), PYPI),
+        ((12, 0), "sm_80 sm_90 compute_90"),
+        ((9, 0), "sm_90a"),
+        ((10, 3), "sm_100f"),
+        ((7, 0), ""),
+        ((9, 4), "gfx90a gfx942"),
+    ],
+)
+def test_a_gpu_with_kernels_is_chosen(monkeypatch, capability, targets):
+    pretend_gpu(monkeypatch, capability, targets)
+    assert device.choose_device().type == device.choose_device("cuda:0").type == "cuda"
+    assert "not used" not in device.describe(torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "targets"),
+    [
+        ((7, 0), PYPI),  # a V100
+        ((6, 1), f"{PYPI} compute_120"),
+        ((12, 0), "sm_80 sm_86 sm_90"),
+        ((8, 0), "sm_86 compute_86"),
+        ((10, 0), "sm_90a compute_90a"),
+        ((12, 0), "compute_100f"),
+    ],
+)
+def test_a_gpu_without_kernels_is_not_chosen_and_the_reason_is_given(
+    monkeypatch, capability, targets
+):
+    pretend_gpu(monkeypatch, capability, targets)
+    reason = "no kernels for the Some GPU (compute capability {}.{};".format(*capability)
+    with pytest.warns(UserWarning, match=re.escape(reason)):
+        chosen = device.choose_device()
+    assert chosen.type == "cpu" and reason in device.describe(chosen)
+    with pytest.raises(ValueError, match=re.escape(reason)):
+        device.choose_device("cuda")
 
 
 def test_says_where_it_runs(monkeypatch):

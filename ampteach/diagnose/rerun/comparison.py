@@ -46,8 +46,15 @@ class Comparison:
 
     def plot(self, title: str | None = None) -> Any:
         """A picture of the error by depth. A notebook shows it; its `png` attribute is the file."""
-        # By name, since only the teaching layer may import matplotlib.
-        return importlib.import_module("ampteach.teaching.depth").plot_depth(self, title)
+        try:  # by name, since only the teaching layer may import matplotlib
+            depth = importlib.import_module("ampteach.teaching.depth")
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"plot() needs {error.name}, which is not installed; run `python -m pip install "
+                "matplotlib`, or print the comparison, which needs only torch",
+                name=error.name,
+            ) from error
+        return depth.plot_depth(self, title)
 
     def _summary(self) -> str:
         def told(error: float) -> str:
