@@ -25,10 +25,10 @@ _AS_ROOT = (
 
 
 def copy_lessons(folder: Path, get_newer: bool = False) -> list[Path]:
-    """Copy the lessons that `folder` lacks, never over a file. Returns every lesson's path.
+    """Copy the lessons and the glossary, where `folder` lacks them, and never over a file.
 
-    Says which of the others are damaged or have a newer edition; with `get_newer`, puts a fresh
-    copy beside each.
+    Returns their paths, lesson 00 first. Says which of the others are damaged or have a newer
+    edition; with `get_newer`, puts a fresh copy beside each.
     """
     lessons = sorted(bundled.folder("notebooks").glob("*.ipynb"))
     if not lessons:

@@ -20,10 +20,10 @@ from website.pictures import with_palette
 from website.widgets import widget_html
 
 SECTIONS = {
-    "Lessons": "notebooks/*",
+    "Lessons": "notebooks/[0-9]*",
     "Using the course": (
-        "docs/checklist docs/errors docs/questions docs/instructors docs/watch docs/compare "
-        "docs/fixes docs/full_size"
+        "docs/checklist docs/errors docs/questions notebooks/glossary docs/instructors docs/watch "
+        "docs/compare docs/fixes docs/full_size"
     ),
     "Reference": "docs/reference api docs/emulation docs/ranks docs/verify",
     "The project": "docs/evidence docs/measurements docs/site docs/contributing data/README",

@@ -40,7 +40,7 @@ def refresh(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    lessons = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    lessons = sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))
     for notebook in [Path(name) for name in sys.argv[1:]] or lessons:
         began = time.perf_counter()
         refresh(notebook)

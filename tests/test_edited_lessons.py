@@ -10,7 +10,7 @@ import pytest
 from ampteach import bundled
 from ampteach.teaching.statements import EDITED_TITLE
 
-LESSONS = sorted(bundled.folder("notebooks").glob("*.ipynb"))
+LESSONS = sorted(bundled.folder("notebooks").glob("[0-9]*.ipynb"))
 SCALER = "scaler = torch.amp.GradScaler(device.type)\n"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+LESSONS = sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))
 LAYERS = ["precision", "fixes", "diagnose", "training", "cases", "teaching", "lessons"]
 
 
@@ -63,7 +64,7 @@ def test_training_loads_no_jupyter():
     assert not {"matplotlib", "IPython", "ipywidgets"} & loaded_after(code)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", LESSONS, ids=lambda p: p.stem)
 def test_a_saved_notebook(path):
     text = path.read_text("utf-8")
     cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]

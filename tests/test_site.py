@@ -36,7 +36,7 @@ def test_no_internal_link_is_dead(pages):
 
 
 def test_each_lesson_has_described_figures_and_no_empty_widget(site, pages):
-    lessons = [page.article for path, page in pages.items() if path.parent == site / "notebooks"]
+    lessons = [pages[path].article for path in site.glob("notebooks/[0-9]*.html")]
     assert len(lessons) == 12
     for lesson in lessons:
         figures, text = lesson.select("img"), lesson.get_text()

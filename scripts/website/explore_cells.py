@@ -8,6 +8,7 @@ from pathlib import Path
 import nbformat
 
 from ampteach import cases
+from link_glossary import without_links
 from website import ROOT
 
 _CALL = re.compile(r'^(?:ampteach\.explore\("(\w+)"|lesson\.(explore_\w+)\(\))', re.MULTILINE)
@@ -26,7 +27,7 @@ class ExploreCell:
 
 
 def notebooks() -> list[Path]:
-    return sorted(ROOT.glob("notebooks/*.ipynb"))
+    return sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))
 
 
 def explore_cells(path: Path) -> Iterator[ExploreCell]:
@@ -35,7 +36,7 @@ def explore_cells(path: Path) -> Iterator[ExploreCell]:
     namespace = _NAMESPACE.findall("\n".join(code.values()))
     for index, source in code.items():
         if call := _CALL.search(source):
-            suggestions = tuple(_NUMBERED.findall(cells[index - 1].source))
+            suggestions = tuple(_NUMBERED.findall(without_links(cells[index - 1].source)))
             yield ExploreCell(index, call[1] or call[2], "".join(namespace[:1]), suggestions)
 
 

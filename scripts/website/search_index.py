@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,8 @@ from bs4 import BeautifulSoup, Tag
 from website import SITE_SOURCES
 
 Entry = dict[str, str]
-LESSONS = "notebooks/"
+LESSONS = r"^notebooks/\d"  # a pattern, for Python and JavaScript
+GLOSSARY = "notebooks/glossary.html"
 _NOT_PROSE = ".widget, .headerlink, .toctree-wrapper, .tag_hide-cell, math"
 
 
@@ -42,7 +44,7 @@ def _signposts(page: str, row: Tag) -> Iterator[Entry]:
     cells = [_text(cell) for cell in row.select("td") if not cell.select("a")]
     for link in row.select("a.internal[href]"):
         url = posixpath.normpath(posixpath.join(posixpath.dirname(page), str(link["href"])))
-        if url.startswith(LESSONS) and ".html" in url and cells:
+        if re.match(LESSONS, url) and ".html" in url and cells:
             yield {"url": url, "symptom": cells[0], "advice": " · ".join(filter(None, cells[1:]))}
 
 
@@ -53,5 +55,5 @@ def _text(tag: Tag) -> str:
 def write(path: Path, found: list[Entry]) -> None:
     """A script rather than JSON, which a browser would refuse to load from a folder."""
     synonyms = tomllib.loads((SITE_SOURCES / "synonyms.toml").read_text("utf-8"))
-    content = {"entries": found, "synonyms": synonyms, "lessons": LESSONS}
+    content = {"entries": found, "synonyms": synonyms, "lessons": LESSONS, "glossary": GLOSSARY}
     path.write_text(f"const searchable = {json.dumps(content, ensure_ascii=False)};\n", "utf-8")

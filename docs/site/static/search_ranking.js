@@ -9,6 +9,7 @@ const HALF_SCORE_IN_PAGE = 12;
 const NEXT_HIT_WEIGHT = 0.3; // a page's second entry counts for this much, its third for the square
 const PAIR_WEIGHT = 0.35;
 const LESSON_WEIGHT = 1.25; // against the manual
+const GLOSSARY_WEIGHT = 0.7; // it has every term, but a lesson that teaches one should come first
 const SHORTEST_TO_GUESS = 5; // letters of an unknown word that may be a typo, or a word's start
 const LONGEST_QUERY = 2000; // characters; a pasted traceback ends with what matters
 
@@ -54,6 +55,11 @@ function queryTerms(query) {
   return new Map(weighted.filter(([term]) => COUNTS.has(term)));
 }
 
+function pageWeight(url) {
+  if (url === searchable.glossary) return GLOSSARY_WEIGHT;
+  return url.match(searchable.lessons) ? LESSON_WEIGHT : 1;
+}
+
 /** The pages, best first: {url, score, hits, found}. `hits` are entries, and `found` the terms. */
 function searchPages(query) {
   const wanted = queryTerms(query);
@@ -74,8 +80,7 @@ function searchPages(query) {
   const pages = [...pageScores].map(([url, asWhole]) => {
     const hits = ranked.filter((entry) => pageOf(entry.url) === url);
     const best = sum(hits.map((entry, place) => entryScores.get(entry) * NEXT_HIT_WEIGHT ** place));
-    const weight = url.startsWith(searchable.lessons) ? LESSON_WEIGHT : 1;
-    return { url, score: weight * (best + asWhole), hits, found: [...wanted.keys()] };
+    return { url, score: pageWeight(url) * (best + asWhole), hits, found: [...wanted.keys()] };
   });
   return pages.sort((a, b) => b.score - a.score);
 }
