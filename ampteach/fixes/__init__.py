@@ -1,11 +1,10 @@
-"""Fixes to take home. Each file here needs only torch, so it can be copied into any project."""
+"""Fixes to take home. Each file or folder here needs only torch, so you can copy it."""
 
 from ampteach.fixes.balance import LossGradients, balance_losses, measure_loss_gradients
 from ampteach.fixes.bf16_adamw import BF16AdamW, stochastic_round
-from ampteach.fixes.cast import cast_except
+from ampteach.fixes.fp32 import cast_except, fp32_island, in_fp32
 from ampteach.fixes.freeze import freeze_batchnorm, unfreeze_batchnorm
 from ampteach.fixes.guard import BatchNormGuard
-from ampteach.fixes.island import fp32_island
 from ampteach.fixes.masked_loss import global_masked_mean
 from ampteach.fixes.recalibrate import recalibrate_batchnorm
 from ampteach.fixes.rescale import rescale_filters
@@ -24,6 +23,7 @@ __all__ = [
     "fp32_island",
     "freeze_batchnorm",
     "global_masked_mean",
+    "in_fp32",
     "measure_loss_gradients",
     "recalibrate_batchnorm",
     "rescale_filters",

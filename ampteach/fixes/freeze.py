@@ -14,7 +14,8 @@ def freeze_batchnorm(model: M, affine: bool = True) -> M:
     """Hold every BatchNorm layer in `model` in eval mode, and return `model`.
 
     With `affine`, their weights and biases stop training too. `state_dict` is unchanged, and
-    copies of the model stay frozen. Other layers with running statistics get a warning.
+    the layers stay frozen in copies of the model and through `convert_sync_batchnorm`. Other layers
+    with running statistics get a warning.
     """
     layers = {name: m for name, m in model.named_modules() if isinstance(m, _BATCHNORM)}
     if not layers:
@@ -26,8 +27,7 @@ def freeze_batchnorm(model: M, affine: bool = True) -> M:
                 "to freeze; pass only the parts of the model that have them"
             )
     for layer in layers.values():
-        vars(layer)["train"] = partial(_stay_in_eval, layer)
-        layer.eval()
+        _hold_in_eval(layer)
         if affine:
             for parameter in layer.parameters():
                 parameter.requires_grad = False
@@ -56,5 +56,21 @@ def unfreeze_batchnorm(model: M) -> M:
     return model
 
 
+def _hold_in_eval(layer: nn.Module) -> None:
+    vars(layer)["train"] = partial(_stay_in_eval, layer)
+    layer.eval()
+
+
 def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
     return type(layer).train(layer, False)
+
+
+def _follow_conversion(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """`convert_sync_batchnorm` puts a new layer, with the same statistics, in an old one's place."""
+    old = getattr(parent, name, None) if isinstance(new, _BATCHNORM) else None
+    was_frozen = getattr(getattr(old, "train", None), "func", None) is _stay_in_eval
+    if new is not None and old is not None and was_frozen and new.running_var is old.running_var:
+        _hold_in_eval(new)
+
+
+nn.modules.module.register_module_module_registration_hook(_follow_conversion)

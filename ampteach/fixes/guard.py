@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _BATCHNORM = nn.modules.batchnorm._BatchNorm  # also the lazy kinds, and other libraries' subclasses
 
@@ -14,7 +15,7 @@ class BatchNormGuard:
 
     GradScaler protects the weights from a bad batch; this does the same for the buffers. Build it
     once, before the loop. It works through hooks until `remove()` or the end of a `with` block,
-    adds nothing to `state_dict`, and never waits for the GPU.
+    also after `convert_sync_batchnorm`. It adds nothing to `state_dict`, and never waits for the GPU.
 
     A jump is a channel whose running variance grows more than `max_jump` times in one batch, or
     whose mean moves as far on the same scale; `math.inf` allows every finite update. After
@@ -41,12 +42,8 @@ class BatchNormGuard:
                 )
         _warn_of_others(model)
         self._guards = {name: _LayerGuard(max_jump, patience) for name in layers}
-        self._hooks = []
         for name, layer in layers.items():
-            guard = self._guards[name]
-            self._hooks.append(layer.register_forward_pre_hook(guard.remember))
-            # Checkpointing ends its second forward pass by an exception from inside the layer.
-            self._hooks.append(layer.register_forward_hook(guard.check, always_call=True))
+            self._guards[name].attach(layer)
 
     @property
     def rejected(self) -> dict[str, int]:
@@ -55,8 +52,8 @@ class BatchNormGuard:
         return {name: count for name, count in counts.items() if count}
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for guard in self._guards.values():
+            guard.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -70,6 +67,16 @@ class _LayerGuard:
         self.max_jump, self.patience = max_jump, patience
         self.rejected = self.jumps_in_a_row = torch.tensor(0)
         self.before: list[Tensor] = []
+        self.hooks: list[RemovableHandle] = []
+
+    def attach(self, layer: nn.Module) -> None:
+        self.hooks.append(layer.register_forward_pre_hook(self.remember))
+        # Checkpointing ends its second forward pass by an exception from inside the layer.
+        self.hooks.append(layer.register_forward_hook(self.check, always_call=True))
+
+    def detach(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
 
     def remember(self, layer: Any, inputs: Any) -> None:
         if layer.training:
@@ -113,3 +120,16 @@ def _warn_of_others(model: nn.Module) -> None:
 
 def _statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     return layer.running_mean, layer.running_var, layer.num_batches_tracked
+
+
+def _follow_conversion(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """`convert_sync_batchnorm` puts a new layer, with the same statistics, in an old one's place."""
+    if not isinstance(new, _BATCHNORM) or new is (old := getattr(parent, name, None)):
+        return
+    if isinstance(old, _BATCHNORM) and new.running_var is old.running_var:
+        for hook in list(old._forward_hooks.values()):
+            if isinstance(guard := getattr(hook, "__self__", None), _LayerGuard):
+                guard.attach(new)
+
+
+nn.modules.module.register_module_module_registration_hook(_follow_conversion)

@@ -14,8 +14,8 @@ class StepGuard:
     """Call `guard.step()` in place of `optimizer.step()`, in a loop that has no GradScaler.
 
     It clips the gradients to `max_norm`, if that is given. After `patience` skips in a row it
-    raises NonFiniteGradientsError. `skipped` counts the skips, and `norm` is the length of the last
-    gradient before clipping. Reading that length waits for the GPU, once a step.
+    raises NonFiniteGradientsError. `skipped` counts the skips, and `norm` is the last gradient
+    norm, before clipping. Reading that norm waits for the GPU, once a step.
     """
 
     def __init__(
@@ -41,6 +41,8 @@ class StepGuard:
         norm = nn.utils.get_total_norm(
             [g.coalesce().values() if g.is_sparse else g for g in gradients]
         )
+        if hasattr(norm, "full_tensor"):  # under FSDP2 each rank has measured only its shards
+            norm = norm.full_tensor()
         self.norm = norm.item()
         if math.isfinite(self.norm):
             if self.max_norm is not None:
@@ -52,7 +54,7 @@ class StepGuard:
         self._in_a_row += 1
         if self._in_a_row >= self.patience:
             raise NonFiniteGradientsError(
-                f"the gradient's length was not finite on {self._in_a_row} steps in a row, and "
+                f"the gradient norm was not finite on {self._in_a_row} steps in a row, and "
                 "none of them was applied. Look for non-finite weights or data, a loss that "
                 "divides by zero, or gradients that are not cleared after a skipped step."
             )

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 from collections.abc import Iterator, Sequence
+from importlib.util import resolve_name
 from pathlib import Path
 
 from website import ROOT
@@ -66,8 +67,13 @@ class _Package:
             if isinstance(statement, ast.ImportFrom):
                 for alias in statement.names:
                     if (alias.asname or alias.name) == name[1]:
-                        return str(statement.module), alias.name
+                        return self._source(name[0], statement), alias.name
         return None
+
+    def _source(self, module: str, statement: ast.ImportFrom) -> str:
+        is_package = self.root.joinpath(*module.split(".")).is_dir()
+        package = module if is_package else module.rpartition(".")[0]
+        return resolve_name("." * statement.level + (statement.module or ""), package)
 
     def names_used(self, module: str, code: ast.AST) -> Iterator[Name]:
         for node in ast.walk(code):

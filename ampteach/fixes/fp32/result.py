@@ -1,0 +1,115 @@
+"""An island's result in a 16-bit model: it stays fp32 until it meets a layer that needs 16 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private as private
+from .nested import half_dtype_in, map_tensors, widen
+
+# Functions that refuse mixed dtypes. The first are computed in 16 bits, the others in fp32.
+_NARROWING = frozenset(
+    [
+        "linear",
+        "bilinear",
+        "matmul",
+        "__matmul__",
+        "__rmatmul__",
+        "mm",
+        "mv",
+        "dot",
+        "addmm",
+        "addmv",
+        "addbmm",
+        "bmm",
+        "baddbmm",
+        "einsum",
+        "tensordot",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "conv_transpose1d",
+        "conv_transpose2d",
+        "conv_transpose3d",
+        "lstm_cell",
+        "gru_cell",
+        "rnn_tanh_cell",
+        "rnn_relu_cell",
+        "scaled_dot_product_attention",
+        "multi_head_attention_forward",
+        "batch_norm",
+        "instance_norm",
+        "prelu",
+        "embedding_bag",
+        "__setitem__",
+        "index_copy_",
+        "index_add_",
+        "index_put_",
+        "scatter_",
+        "scatter_add_",
+        "masked_scatter_",
+        "lerp_",
+    ]
+)
+_WIDENING = frozenset(
+    [
+        "layer_norm",
+        "group_norm",
+        "rms_norm",
+        "lerp",
+        "grid_sample",
+        "cdist",
+        "index_copy",
+        "index_add",
+        "index_put",
+        "scatter",
+        "scatter_add",
+        "masked_scatter",
+    ]
+)
+
+
+class IslandResult(Tensor):
+    """An fp32 tensor that 16-bit layers accept. What is computed from it is one too."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = private.name_of(func), kwargs or {}
+        with private.subclasses_off():
+            if name in _NARROWING:
+                args, kwargs = _narrowed(name, args, kwargs)
+            elif name in _WIDENING:
+                args, kwargs = map_tensors(widen, (args, kwargs))
+            result = func(*args, **kwargs)
+            is_stored = name == "__get__" and func in _STORED_TENSORS
+            return result if is_stored else mark(result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.as_subclass(Tensor).detach().clone()
+
+
+_STORED_TENSORS = tuple(torch.overrides.get_default_nowrap_functions())  # such as .grad
+
+
+def mark(value: Any) -> Any:
+    """`value`, with an IslandResult for each fp32 tensor. A single number mixes with any dtype."""
+
+    def marked(tensor: Tensor) -> Tensor:
+        wide = type(tensor) is Tensor and tensor.dtype == torch.float32 and tensor.ndim > 0
+        return tensor.as_subclass(IslandResult) if wide else tensor
+
+    return map_tensors(marked, value)
+
+
+def _narrowed(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if in_place and args[0].dtype == torch.float32:  # a cast would write to a copy
+        return map_tensors(widen, (args, kwargs))
+    dtype = half_dtype_in((args, kwargs))
+    if dtype is None:
+        return args, kwargs
+    return map_tensors(lambda t: t.to(dtype) if isinstance(t, IslandResult) else t, (args, kwargs))
