@@ -57,10 +57,12 @@ PHRASES = {
     "detect_anomaly": "06",
     "sqrt nan gradient": "07",
     "bfloat16 weights don't change": "08",
+    "update smaller than half a ULP": "01 08",
     "RoPE long context": "08",
     "stochastic rounding": "08",
     "attention nan": "09",
     "attention mask -1e9": "09",
+    "fully masked row": "09",
     "T5 nan in fp16": "09",
     "float8 training": "10",
     "amp is slower than fp32": "11",
@@ -182,6 +184,7 @@ def test_every_listed_message_finds_the_lesson_beside_it(page):
     ("query", "found"),
     [
         ("checklist", "docs/checklist.html"),
+        ("glossary", "notebooks/glossary.html"),
         ("install on windows", "index.html"),
         ("instructor's guide", "docs/instructors.html"),
         ("emulate_cuda", "docs/emulation.html api.html"),
@@ -189,6 +192,12 @@ def test_every_listed_message_finds_the_lesson_beside_it(page):
 )
 def test_the_manual_is_found_too(page, query, found):
     assert first_result(page, query).partition("#")[0] in found.split()
+
+
+@pytest.mark.parametrize(("query", "term"), [("ULP", "spacing"), ("denormal", "subnormal")])
+def test_another_name_for_a_term_finds_its_definition(page, query, term):
+    first_result(page, query)
+    assert page.locator(f'ul.search a[href*="glossary.html#{term}"]').count()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ const HALF_SCORE_IN_PAGE = 12;
 const NEXT_HIT_WEIGHT = 0.3; // a page's second entry counts for this much, its third for the square
 const PAIR_WEIGHT = 0.35;
 const LESSON_WEIGHT = 1.25; // against the manual
-const GLOSSARY_WEIGHT = 0.7; // it has every term, but a lesson that teaches one should come first
+const GLOSSARY_WEIGHT = 0.9; // it has every term, but a lesson that teaches one should come first
 const SHORTEST_TO_GUESS = 5; // letters of an unknown word that may be a typo, or a word's start
 const LONGEST_QUERY = 2000; // characters; a pasted traceback ends with what matters
 
