@@ -9,11 +9,13 @@ pytest.importorskip("playwright", reason="the browser test needs: pip install pl
 
 from playwright.sync_api import expect
 from support import browser
+from support.named_controls import named_controls
 
 from website.explore_cells import explore_cells, notebooks
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=browser.PATIENCE * 1000)
+CONTROLS = ".widget-label, option, .jupyter-button, .jupyter-widget-Collapse-header"
 FINISHED = re.compile(r"^(?!Training…|Out of date).")
 
 
@@ -68,7 +70,11 @@ def test_a_reader_moves_a_control_and_solves_an_exercise(lab, path):
         browser.wait_until_idle(page)
         expect(browser.run_cell(page, code[0])).to_contain_text("Running on")
         for widget in widgets:
-            move_a_control(browser.run_cell(page, widget.index), widget)
+            cell = browser.run_cell(page, widget.index)
+            move_a_control(cell, widget)
+            controls = cell.locator(CONTROLS).all_text_contents()
+            for name in named_controls(cells[widget.index - 1].source):
+                assert any(name in text for text in controls), f"{name} is not in the widget"
         if exercises:
             solve(page, exercises[0], cells[exercises[0]].source)
         assert browser.errors_shown(page) == []

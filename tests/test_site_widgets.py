@@ -15,7 +15,7 @@ from support.site import built, served, visit
 from ampteach import cases
 from ampteach.precision.formats import FORMATS, parse_number, store
 from ampteach.teaching.blocks import block_table
-from ampteach.teaching.numbers import number_table
+from ampteach.teaching.numbers import headline, number_table
 from website import recordings
 from website.explore_cells import explore_cells, notebooks
 
@@ -245,7 +245,7 @@ def awkward_numbers():
         if stored.above is not None:
             ties.append((stored.value + stored.above) / 2)
     near = [tie * (1 + nudge) for tie in sorted(set(ties)) for nudge in (-1e-6, 0, 1e-12, 1e-6)]
-    chosen = [*sizes, *near, 65519.99, 65520, 61440, 465, 480]
+    chosen = [*sizes, *near, 65519.99, 65520, 61440, 460, 463, 465, 480, 0.001, 65519.995]
     return [0.0, -0.0, math.inf, -math.inf, math.nan, *(rng.choice((1, -1)) * x for x in chosen)]
 
 
@@ -260,6 +260,19 @@ def test_the_page_rounds_as_torch_does(open_widget):
     )
     for number, rows in zip(numbers, tables, strict=True):
         assert rows == number_table(number).rows, number
+
+
+def test_the_page_titles_a_number_as_the_package_does(open_widget):
+    numbers = awkward_numbers()
+    titles = open_widget(*NUMBERS[0]).evaluate(
+        """(widget, texts) => {
+            const {formats} = JSON.parse(widget.firstChild.textContent);
+            return texts.map(text => headline(parseNumber(text), formats));
+        }""",
+        [repr(number) for number in numbers],
+    )
+    for number, title in zip(numbers, titles, strict=True):  # the languages write numbers apart
+        assert title.partition(" ")[2] == headline(number).partition(" ")[2], number
 
 
 def test_the_page_fills_blocks_as_the_package_does(open_widget):
@@ -286,6 +299,7 @@ def test_the_page_reads_numbers_as_the_package_does(open_widget):
 
     texts = [" 2 ^ (-24) ", "2⁻²⁴", "−1.5E+3", "-2**2", "1/3", ".5", "0,1", "1,5e-3", "0e5", "-Inf"]
     texts += ["65 504", "65_504", "65\u202f504", "1,000,000", "1,024.5", "65,504", "", "1 2", "1/0"]
+    texts += ["0,001", "1,0000", "1234,567", "1.000,500", "1,00,000", "1/1,024", "1,", ","]
     texts += ["0^-1", "9**9**9", "9**99999999", "1e-999", "print(1)", "1" * 99]
     read = open_widget(*NUMBERS[0]).evaluate(
         """(_, texts) => texts.map(text => {

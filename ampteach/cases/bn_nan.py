@@ -11,13 +11,16 @@ from ampteach import fixes
 from ampteach.cases import parameters
 from ampteach.cases.declaration import Case, Claim, Settings, Steps, Task, Variant
 from ampteach.cases.measures import learns, learns_nothing
-from ampteach.cases.parameters import Choice, Number
+from ampteach.cases.parameters import Ceiling, Choice, Number
 from ampteach.errors import UsageError
 from ampteach.precision.device import autocast
 from ampteach.training.data import Batch, Device, fashion_batches, fashion_stream, on_device
 from ampteach.training.evaluate import evaluate
 from ampteach.training.models import batchnorms, seeded, small_bn_net
 from ampteach.training.record import Run, all_finite
+
+_LEARNED = 0.5  # accuracy in training mode
+_CLEARLY_WORSE = 0.1  # accuracy lost in eval mode
 
 
 def new_model(seed: int = 0, device: Device = "cpu") -> nn.Sequential:
@@ -125,12 +128,20 @@ def outcome(run: Run) -> str:
     accuracy, in_training = run.metrics["accuracy"], run.metrics["training_mode_accuracy"]
     both = f"accuracy is {accuracy:.0%} in eval mode and {in_training:.0%} in training mode"
     if not all_finite(run.model.parameters()):
-        return "The weights themselves are non-finite: no scaler was there to skip the bad step."
+        return "The weights themselves are non-finite: there was no scaler to skip the bad step."
     if not all_finite(run.model.buffers()):
         return f"The running statistics are non-finite: {both}."
-    if accuracy < in_training - 0.1:
-        return f"The running statistics are finite but wrong: {both}."
-    return f"The running statistics are usable: {both}."
+    if in_training < _LEARNED:
+        return f"The running statistics are finite, but the model has learned little: {both}."
+    state = "finite but wrong" if accuracy < in_training - _CLEARLY_WORSE else "usable"
+    if run.settings["remedy"] != "recalibrate":
+        return f"The running statistics are {state}: {both}."
+    # Recalibration comes after the last step, so the curve shows the statistics before it.
+    if all(map(math.isfinite, run.history["running_var"][-1])):
+        before = "The curve shows the statistics before recalibration."
+    else:
+        before = "Training left the statistics non-finite, as the curve shows."
+    return f"{before} After recalibration they are {state}: {both}."
 
 
 def poisoned_channels(run: Run) -> int | None:
@@ -156,10 +167,18 @@ CASE = Case(
     name="bn_nan",
     parameters=(
         Number("outlier", "brightest pixel of the bad image", 65000.0, 1, 65504, _OUTLIERS),
-        Number("outlier_step", "step at which it arrives", 60, 0, 4999, (*range(0, 120, 10), 119)),
+        Number(
+            "outlier_step",
+            "step at which the bad image arrives",
+            60,
+            0,
+            4999,
+            (*range(0, 120, 10), 119),
+            ceiling=Ceiling(lambda s: s.steps - 1, "the bad image must arrive before the run ends"),
+        ),
         Number("momentum", "BatchNorm's momentum", 0.1, 0.001, 1, (0.01, 0.03, 0.1, 0.3, 0.9, 1)),
         parameters.precision("half"),
-        Choice("remedy", "what is done about the statistics", _REMEDIES),
+        Choice("remedy", "how the running statistics are protected or repaired", _REMEDIES),
         parameters.steps(120),
     ),
     controls=("outlier", "outlier_step", "momentum", "precision", "remedy"),
@@ -173,7 +192,7 @@ CASE = Case(
         "half": Variant(".half(), 14-bit image", {"precision": "half", "outlier": 16383}),
         "island": Variant("fp32 island", {"remedy": "island"}),
         "island_guard": Variant("fp32 island, guard", {"remedy": "island+guard"}),
-        "side_statistics": Variant("side statistics", {"remedy": "side_statistics"}),
+        "side_statistics": Variant("filtered statistics", {"remedy": "side_statistics"}),
         "repaired": Variant("recalibrated afterwards", {"remedy": "recalibrate"}),
     },
     train=train,

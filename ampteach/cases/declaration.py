@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import nn
 
-from ampteach.cases.parameters import Parameter
+from ampteach.cases.parameters import Number, Parameter
 from ampteach.errors import unknown
 from ampteach.training.data import Batch
 from ampteach.training.record import Run
@@ -97,4 +97,15 @@ class Case:
         if device.type == "cpu":
             values |= self.on_cpu
         values |= {**self.variants[variant].changes, **changes}
-        return {name: self.parameter(name).check(value) for name, value in values.items()}
+        parameters = [self.parameter(name) for name in values]
+        # A ceiling is computed from the other settings, so those are checked first.
+        dependent = [p for p in parameters if isinstance(p, Number) and p.ceiling]
+        values |= {p.name: p.check(values[p.name]) for p in parameters if p not in dependent}
+        others = Settings(**values)
+        return values | {p.name: p.given(others).check(values[p.name]) for p in dependent}
+
+    def control(self, name: str) -> Parameter:
+        """A parameter with the limits that it has in the widget, where the rest are defaults."""
+        parameter = self.parameter(name)
+        defaults = Settings(**{p.name: p.default for p in self.parameters})
+        return parameter.given(defaults) if isinstance(parameter, Number) else parameter

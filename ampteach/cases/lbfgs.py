@@ -68,7 +68,7 @@ def _scaler_refuses(runs: Runs) -> bool:
 CASE = Case(
     name="lbfgs",
     parameters=(
-        Number("intercept", "log of the typical count", 6.0, 0, 8, (0, 1, 2, 3, 4, 5, 6, 7)),
+        Number("intercept", "logarithm of the typical count", 6.0, 0, 8, (0, 1, 2, 3, 4, 5, 6, 7)),
         Number("lr", "learning rate", 1.0, 1e-4, 10, (0.001, 0.01, 0.1, 0.3, 1)),
         Choice("line_search", "strong Wolfe line search", (False, True)),
         Number("max_iter", "iterations in each step", 20, 1, 100),

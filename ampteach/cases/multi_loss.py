@@ -1,4 +1,4 @@
-"""A second loss runs away and takes the loss scale down with it; tamed, it starves the first."""
+"""A second loss diverges and the loss scale collapses. Even weakened, it stops the first loss."""
 
 import torch
 import torch.nn.functional as F
@@ -95,11 +95,11 @@ def outcome(run: Run) -> str:
     if run.first_nonfinite is not None:
         scale = run.history["scale"][-1]
         fell = f", and the scale fell to {show(scale)}" if scale < 1 else ""
-        return f"The loss ran away: it was non-finite at step {run.first_nonfinite}{fell}."
+        return f"The loss diverged: it was non-finite at step {run.first_nonfinite}{fell}."
     if run.exploded_at is not None:
-        return f"The loss was ten times its start at step {run.exploded_at}; {accuracy}."
+        return f"The loss was ten times its first value at step {run.exploded_at}; {accuracy}."
     if run.metrics["accuracy"] < 0.3:
-        return f"No runaway, but the main task is starved: {accuracy}, and chance is 10%."
+        return f"No divergence, but the main task does not learn: {accuracy} (chance is 10%)."
     return f"The main task learns: {accuracy}."
 
 
@@ -151,12 +151,12 @@ CASE = Case(
         _FORM,
         Choice(
             "optimizers",
-            "the second one is for conv2 and conv3",
+            "a second optimizer updates conv2 and conv3",
             ("one", "two", "two_apart"),
         ),
         Number(
             "balance",
-            "largest ratio of contrastive to main gradient",
+            "limit on contrastive / main gradient norm",
             0.0,
             0,
             100,
@@ -178,7 +178,9 @@ CASE = Case(
         "balanced": Variant("balanced gradients", {"balance": 0.1}),
         "one_optimizer": Variant("one optimizer", _PULL),
         "two_optimizers": Variant("two optimizers, shared .grad", _PULL | {"optimizers": "two"}),
-        "kept_apart": Variant("two, gradients kept apart", _PULL | {"optimizers": "two_apart"}),
+        "kept_apart": Variant(
+            "two optimizers, separate gradients", _PULL | {"optimizers": "two_apart"}
+        ),
     },
     train=train,
     outcome=outcome,

@@ -3,7 +3,9 @@
 import math
 import numbers
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from ampteach.errors import UsageError, unknown
@@ -22,7 +24,17 @@ def show(value: Any) -> str:
 def _got(value: object) -> str:
     if isinstance(value, int) and abs(value) > 10**20:
         return "a number of over 20 digits"
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0")
     return " ".join(repr(value).split())[:60]
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """A highest value that depends on the case's other settings, and the reason for it."""
+
+    of: Callable[[SimpleNamespace], float]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,17 @@ class Number:
     high: float
     stops: tuple[float, ...] = ()
     zero: str = ""  # what 0 means, where it switches something off
+    ceiling: Ceiling | None = None  # where other settings make the real limit lower than `high`
+
+    @property
+    def span(self) -> str:
+        return f"from {show(self.low)} to {show(self.high)}"
+
+    def given(self, settings: SimpleNamespace) -> "Number":
+        """This parameter with the limits that it really has beside the other `settings`."""
+        if self.ceiling is None:
+            return self
+        return replace(self, high=min(self.high, self.ceiling.of(settings)))
 
     def check(self, value: Any) -> float:
         whole = isinstance(self.default, int)
@@ -45,8 +68,8 @@ class Number:
         if number != number or abs(number) == math.inf:
             raise UsageError(f"{self.name} must be finite, got {_got(value)}")
         if not self.low <= number <= self.high:
-            span = f"from {show(self.low)} to {show(self.high)}"
-            raise UsageError(f"{self.name} must be {span}, got {_got(value)}")
+            why = f": {self.ceiling.reason}" if self.ceiling and number > self.high else ""
+            raise UsageError(f"{self.name} must be {self.span}, got {_got(value)}{why}")
         if whole and number != int(number):
             raise UsageError(f"{self.name} must be a whole number, got {_got(value)}")
         return int(number) if whole else float(number)
@@ -108,5 +131,5 @@ def steps(default: int) -> Number:
 
 
 def precision(*more: str) -> Choice:
-    meaning = "fp16 comes with a GradScaler; bf16 needs none"
+    meaning = "fp16 runs with a GradScaler; bf16 needs none"
     return Choice("precision", meaning, ("fp16", "bf16", "fp32", *more))

@@ -12,7 +12,7 @@ from ampteach.cases import parameters
 from ampteach.cases import syncbn_probes as probes
 from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Task, Variant
 from ampteach.cases.measures import learns, skipped
-from ampteach.cases.parameters import Choice, Number
+from ampteach.cases.parameters import Ceiling, Choice, Number
 from ampteach.precision.device import autocast
 from ampteach.training.data import Batch
 from ampteach.training.ranks import stream_from_ranks
@@ -107,10 +107,16 @@ CASE = Case(
     name="syncbn_ddp",
     parameters=(
         Number(
-            "unlabelled", "crops with no label at all", 2, 0, 10_000, (0, 1, 2, 5, 10, 20, 50, 120)
+            "unlabelled",
+            "number of crops with no labelled pixel",
+            2,
+            0,
+            10_000,
+            (0, 1, 2, 5, 10, 20, 50, 120),
+            ceiling=Ceiling(lambda s: 2 * s.steps, "the run has two crops for each step"),
         ),
-        Choice("layout", "ranks x crops on each", ("2x1", "1x2")),
-        Choice("loss", "how the pixels' losses are averaged", ("stock", "by_hand", "global")),
+        Choice("layout", "number of ranks x crops on each rank", ("2x1", "1x2")),
+        Choice("loss", "how the per-pixel losses are averaged", ("stock", "by_hand", "global")),
         Choice(
             "batchnorm",
             "what BatchNorm shares between ranks",

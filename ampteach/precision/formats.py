@@ -19,6 +19,8 @@ FORMATS = {
 }
 _EXAMPLES = "try 0.1, 1e-8, 1/3 or 2**-24"
 _PLAIN = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+_THOUSANDS = r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])"
+_COMMAS = "use a point for decimals, as in 1.5, and a comma only between thousands, as in 4,095"
 _SUPERSCRIPTS = "⁺⁻⁰¹²³⁴⁵⁶⁷⁸⁹"
 
 
@@ -32,13 +34,11 @@ def parse_number(text: str) -> float:
     word = re.sub(r"\s*([-+^/()])\s*", r"\1", word)
     if re.fullmatch(r"[+-]?(inf|infinity|nan)", word):
         return float(word)
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", word):
-        readings = f"{word.replace(',', '')} or {word.replace(',', '.')}"
-        raise UsageError(f'"{word}" could mean {readings}; type one of those')
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", word):
-        word = word.replace(",", "")
+    word = re.sub(_THOUSANDS, lambda digits: digits[0].replace(",", ""), word)
+    if re.search(r"\d,\d", word):
+        raise UsageError(f'"{text.strip()}" is ambiguous; {_COMMAS}')
     pattern = rf"([+-]?)({_PLAIN})(?:/({_PLAIN})|\^([+-]?{_PLAIN}|\([+-]?{_PLAIN}\)))?"
-    if not (match := re.fullmatch(pattern, word.replace(",", "."))):
+    if not (match := re.fullmatch(pattern, word)):
         raise UsageError(f'"{text.strip()}" is not a number; {_EXAMPLES}')
     sign, first, divisor, exponent = match.groups()
     try:
@@ -91,15 +91,22 @@ def store(number: float, dtype: torch.dtype) -> Stored:
         step = direction if value > 0 else -direction
         return torch.tensor([pattern + step], dtype=integer).view(dtype).double().item()
 
-    if abs(number) > info.max * (1 + info.eps / 4) and abs(value) == info.max:
-        fate = "clamped to the largest"
-    elif value == number:
-        fate = "exact"
-    elif value == 0:
-        fate = "underflows"
-    else:
-        fate = "rounded, subnormal" if abs(value) < info.smallest_normal else "rounded"
     error = (
         float(abs(Fraction(value) / Fraction(number) - 1)) if 0 < abs(number) < math.inf else None
     )
-    return Stored(value, bits, error, neighbour(-1), neighbour(1), fate)
+    return Stored(value, bits, error, neighbour(-1), neighbour(1), _fate(number, value, dtype))
+
+
+def _fate(number: float, value: float, dtype: torch.dtype) -> str:
+    """What happened to `number`, which `dtype` stores as the finite `value`."""
+    info = torch.finfo(dtype)
+    if abs(number) > info.max:
+        # Rounding reaches half a spacing beyond the largest value. torch goes by way of fp32.
+        spacing = info.eps * 2.0 ** math.floor(math.log2(info.max))
+        in_fp32 = torch.tensor(abs(number), dtype=torch.float64).float().item()
+        rounds = in_fp32 <= info.max + spacing / 2
+        return "rounded to the largest" if rounds else "clamped to the largest"
+    if 0 < abs(number) < smallest(dtype):
+        return "underflows" if value == 0 else "rounded to the smallest"
+    fate = "exact" if value == number else "rounded"
+    return f"{fate}, subnormal" if 0 < abs(value) < info.smallest_normal else fate

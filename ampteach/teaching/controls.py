@@ -10,6 +10,9 @@ from ampteach.cases.parameters import Number, Parameter
 from ampteach.errors import UsageError
 from ampteach.precision.formats import parse_number
 
+_SHORTEST_BOX = 8  # characters
+_BOX_PADDING = 24  # pixels
+
 
 class _Reported(widgets.Widget):
     in_browser = False  # true while a change that the reader made is being taken in
@@ -59,8 +62,8 @@ class Control(widgets.VBox):
             self.box = _Box(
                 parameter.label(parameter.default),
                 continuous_update=False,
-                tooltip=f"Type a value for {parameter.name}, and press Enter",
-                layout={"width": "6em", "flex": "0 0 auto"},
+                tooltip=f"Type a value {parameter.span}, and press Enter",
+                layout={"flex": "0 0 auto"},
             )
             self.box.observe(self._typed, "value")
         else:
@@ -77,9 +80,15 @@ class Control(widgets.VBox):
             self.chooser.value = value if self.box is None else self._nearest_stop(value)
             if self.box is not None:
                 self.box.value = self.parameter.label(value)
+                self.box.layout.width = self._box_width(value)
         finally:
             self._showing = False
         self._say(html.escape(self.parameter.meaning))
+
+    def _box_width(self, value: Any) -> str:
+        """Wide enough for `value` and for every stop, so that no digit is cut off."""
+        lengths = (len(self.parameter.label(one)) for one in (value, *self.parameter.stops))
+        return f"calc({max(_SHORTEST_BOX, *lengths)}ch + {_BOX_PADDING}px)"
 
     def _nearest_stop(self, value: float) -> Any:
         stops: Any = self.parameter.stops
@@ -98,7 +107,7 @@ class Control(widgets.VBox):
         try:
             value = labels[text] if text in labels else self.parameter.check(parse_number(text))
         except UsageError as error:
-            kept = f"{error}. It is still {self.parameter.label(self.value)}."
+            kept = f"{error}. The value is still {self.parameter.label(self.value)}."
             self.show(self.value)
             self._say(f'<b role="alert">{html.escape(kept)}</b>')
         else:

@@ -28,6 +28,7 @@ _NAMES = {
     "late_loss": "loss on the last 256 tokens",
     "largest_product": "largest magnitude of q·k",
     "gradients_lost": "fraction of gradient entries lost",
+    "inputs_lost": "fraction of input entries lost",
 }
 _MARKS = {"x": "NaN or inf", "^": "above the axis", "|": "step skipped", "o": "exactly 0"}
 _REFERENCES = ("fp32", "one_rank", "one_optimizer")  # drawn wide: other runs often lie on them

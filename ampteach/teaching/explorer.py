@@ -53,7 +53,7 @@ def _without_bulk(run: Run) -> Run:
 class Explorer(widgets.VBox):
     def __init__(self, case: Case, seed: int, device: torch.device) -> None:
         self.case, self.seed, self.device = case, seed, device
-        self.inputs = {name: Control(case.parameter(name), self._refresh) for name in case.controls}
+        self.inputs = {name: Control(case.control(name), self._refresh) for name in case.controls}
         self.controls = {name: control.chooser for name, control in self.inputs.items()}
         self.reset_button = widgets.Button(
             description="Reset", tooltip="Back to the broken set-up", layout={"flex": "0 0 80px"}

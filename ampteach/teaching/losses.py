@@ -1,4 +1,4 @@
-"""A figure of what two losses ask of the weights that they share."""
+"""A figure of two losses' gradients on the weights that they share."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def plot_loss_gradients(measured: Sequence[LossGradients], title: str) -> Pictur
     cosines = [m.cosines[first, second] for m in measured]
     right.plot(cosines, color=style.BLUE)
     right.axhline(0, color=style.GREY, ls=":")
-    right.set(xlabel="step", ylabel="cosine between the gradients", ylim=(-1, 1))
+    right.set(xlabel="step", ylabel="cosine similarity of the gradients", ylim=(-1, 1))
     right.set_yticks([-1, 0, 1], ["−1: opposed", "0: unrelated", "1: aligned"])
     start = " and ".join(f"{norm:.3g} for {name}" for name, norm in measured[0].norms.items())
     return style.finish(figure, f"Norms start at {start}; mean cosine {np.nanmean(cosines):.2f}.")

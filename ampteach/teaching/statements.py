@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from IPython.display import display
 
 STRICT = "AMPTEACH_STRICT"  # set to 1 in a kernel's environment, a false statement raises
-EDITED_TITLE = "Your edited run: the lesson's own title no longer describes it"
+EDITED_TITLE = "Your edited run, whose result differs from the lesson's"
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +29,7 @@ class _Note:
 def expect(holds: object, statement: str) -> None:
     """Check a statement of the text. If it is false, a reader gets a note and a test fails."""
     if not holds:
-        _fail_a_test(statement)
+        fail_a_test(statement)
         display(_Note(statement))
 
 
@@ -37,11 +37,12 @@ def title(finding: str, holds: object) -> str:
     """A figure's title: `finding` while that is true of the run, and a neutral one once not."""
     if holds:
         return finding
-    _fail_a_test(finding)
+    fail_a_test(finding)
     return EDITED_TITLE
 
 
-def _fail_a_test(statement: str) -> None:
+def fail_a_test(statement: str) -> None:
+    """Raise for this false statement if a test is running the lesson, and not a reader."""
     # A kernel inherits the name of the test that started it, and only nbval's tests are "Cell N".
     under_nbval = re.search(r"::Cell \d+", os.environ.get("PYTEST_CURRENT_TEST", ""))
     if under_nbval or os.environ.get(STRICT) == "1":

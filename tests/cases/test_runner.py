@@ -70,7 +70,10 @@ def test_the_callers_modes_do_not_matter(context):
         ({"rescale": "no"}, "rescale must be True or False"),
         ({"seed": -1}, "seed must be from 0"),
         ({"device": "gpu"}, 'no device "gpu"'),
-        ({"case": "bn_nan", "steps": 10}, "outlier_step must be below steps (10)"),
+        ({"case": "bn_nan", "steps": 10}, "outlier_step must be from 0 to 9, got 60: the bad"),
+        ({"case": "bn_nan", "outlier_step": 9999}, "outlier_step must be from 0 to 119, got"),
+        ({"case": "bn_nan", "steps": "many"}, "steps must be a number"),
+        ({"case": "syncbn_ddp", "unlabelled": 10**5}, "unlabelled must be from 0 to 120, got"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message):

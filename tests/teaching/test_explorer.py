@@ -1,23 +1,33 @@
 import asyncio
 import base64
 import dataclasses
+import math
 import random
 import re
 import threading
 
 import pytest
 import torch
+from support.charts import collisions
 
 import ampteach
 from ampteach import cases
+from ampteach.cases.frozen_bn import pretrained_model
+from ampteach.cases.parameters import Number
+from ampteach.precision.formats import parse_number
+from ampteach.teaching.controls import Control
 from ampteach.teaching.explorer import Explorer
+from ampteach.training.models import batchnorms
+
+STEPS_NEEDED = {"bn_nan": 120, "syncbn_ddp": 60}  # for their sliders' last stops
 
 
 def shown(explorer):
-    """The picture, once it is certain that a run succeeded."""
+    """The picture, once it is certain that a run succeeded and that its figure can be read."""
     assert 'role="alert"' not in explorer.status.value, explorer.status.value
     png = base64.b64decode(re.search(r'base64,([^"]+)', explorer.picture.value)[1])
     assert png.startswith(b"\x89PNG")
+    assert collisions(explorer.case.panels) == [], explorer.run.settings
     return png
 
 
@@ -48,16 +58,48 @@ def test_every_control_retrains_and_redraws(name):
 @pytest.mark.parametrize("name", cases.NAMES)
 @pytest.mark.slow
 def test_every_stop_of_every_control_gives_a_figure(name):
-    explorer, rng = (
-        quick(name, steps={"bn_nan": 120, "syncbn_ddp": 60}.get(name, 12)),
-        random.Random(0),
-    )
+    explorer, rng = quick(name, STEPS_NEEDED.get(name, 12)), random.Random(0)
     orders = {c: rng.sample(s := c.parameter.stops, len(s)) for c in explorer.inputs.values()}
     for turn in range(max(map(len, orders.values()))):
         for control, order in orders.items():  # move all the controls, and train once
             control.show(order[turn % len(order)])
         explorer._refresh()
         assert shown(explorer)
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.slow
+def test_the_limits_that_a_box_states_are_its_real_ones(name):
+    explorer = quick(name, STEPS_NEEDED.get(name, 12))
+    for key, control in explorer.inputs.items():
+        if not isinstance(control.parameter, Number):
+            continue
+        control.box.value = "1e30"
+        limits = re.search(r"must be from (\S+) to (\S+), got", control.caption.value).groups()
+        for limit in limits:
+            control.box.value = limit
+            assert "alert" not in control.caption.value and shown(explorer)
+            assert explorer.run.settings[key] == parse_number(limit)
+        explorer.reset_button.click()
+
+
+def test_no_more_layers_can_be_frozen_than_there_are():
+    assert cases.find("frozen_bn").control("frozen").high == len(batchnorms(pretrained_model()))
+
+
+def test_a_box_is_as_wide_as_its_value():
+    control = Control(Number("outlier", "a factor", 1.0, 1, 1e15, (1.0, 1e7)), lambda _: None)
+    for value in (1e7, 1e11, 10 / 3):
+        control.show(value)
+        assert int(re.search(r"(\d+)ch", control.box.layout.width)[1]) >= len(control.box.value)
+
+
+@pytest.mark.slow
+def test_a_repair_after_training_is_not_passed_off_as_the_curve():
+    explorer = ampteach.explore("bn_nan", device="cpu")
+    explorer.controls["remedy"].value = "recalibrate"
+    assert shown(explorer) and math.isnan(explorer.run.history["running_var"][-1])
+    assert "non-finite, as the curve shows. After recalibration they are usable" in explorer.outcome
 
 
 def test_remembers_compares_and_resets():
@@ -126,7 +168,7 @@ def test_a_newer_setting_from_the_browser_cancels_the_run(a_frame_for_every_step
     assert shown(explorer) and "previous run had loss mse" in explorer.status.value
 
 
-@pytest.mark.parametrize(("text", "value"), [("4095", 4095), ("2^9", 512), (" 0,5 ", 0.5)])
+@pytest.mark.parametrize(("text", "value"), [("4095", 4095), ("4,095", 4095), (" 2^9 ", 512)])
 def test_a_typed_value_is_the_one_that_runs(text, value):
     explorer = quick()
     control = explorer.inputs["init_scale"]
@@ -140,7 +182,7 @@ def test_a_typed_value_is_the_one_that_runs(text, value):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("-1", "must be from"), ("<b>", "&lt;b&gt;"), ("4,095", "could mean")]
+    ("text", "message"), [("-1", "must be from"), ("<b>", "&lt;b&gt;"), ("1,5", "ambiguous")]
 )
 def test_a_typed_value_that_cannot_run_is_refused_and_undone(text, message):
     explorer = quick()

@@ -1,13 +1,20 @@
+import io
 import math
 import sys
 
 import matplotlib as mpl
+import numpy as np
 import pytest
 import torch
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from PIL import Image
+from support.charts import collisions
 
-from ampteach.teaching import lesson
+from ampteach import cases
+from ampteach.teaching import lesson, style
 from ampteach.teaching.curves import draw_panel, plot_runs
+from ampteach.teaching.live_chart import plot_change
 from ampteach.teaching.tables import Table
 from ampteach.training.record import Run
 
@@ -26,6 +33,35 @@ def run_of(losses, label="run"):
 )
 def test_any_losses_give_a_figure(losses):
     assert plot_runs([run_of(losses)], "title").png.startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize(
+    "values",
+    [(3, -1e4), (1e38, -1e38), (1e-45, 1e38), (1e-4, 3e-4), (1.1e-5, 2e-5), (1e7, 3e7), (2e4, 9e4)],
+)
+def test_no_text_of_a_widgets_figure_collides_with_another(name, values):
+    panels, run = cases.find(name).panels, run_of([1.0, 1.0, math.nan])
+    run.settings = {"steps": 3}
+    for key in panels:
+        run.history[key] = [*(map(abs, values) if key == "scale" else values), math.nan]
+    plot_change(run, run, "A verdict that needs two lines. " * 5, panels)
+    assert collisions(panels) == []
+
+
+@pytest.mark.parametrize("steps_before_nan", [1, 10, 40])
+def test_a_failing_run_shows_beneath_runs_that_are_the_same_until_it_fails(steps_before_nan):
+    losses = [0.9**step for step in range(40)]
+    failing = losses[:steps_before_nan] + [math.nan] * (40 - steps_before_nan)
+    runs = [run_of(failing), run_of(failing), run_of(losses)]
+    for run, variant in zip(runs, ("broken", "low_lr", "fixed"), strict=True):
+        run.variant = variant
+    pixels = np.asarray(Image.open(io.BytesIO(plot_runs(runs, "title", ["loss"]).png)))[..., :3]
+    # Left of the first mark for NaN, and above the legend.
+    panel = pixels[: int(0.8 * len(pixels)), : 110 if steps_before_nan == 1 else 250] / 255
+    for run in runs:
+        in_its_colour = np.abs(panel - to_rgb(style.colour(run.variant))).max(-1) < 0.02
+        assert in_its_colour.sum() >= 5, run.variant
 
 
 def test_labels_stay_text():

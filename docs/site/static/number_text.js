@@ -4,6 +4,9 @@
 const EXAMPLES = "try 0.1, 1e-8, 1/3 or 2**-24";
 const LONGEST_NUMBER = 60; // characters
 const PLAIN = String.raw`(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?`;
+const THOUSANDS = /(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])/g;
+const COMMAS =
+  "use a point for decimals, as in 1.5, and a comma only between thousands, as in 4,095";
 const TYPED = new RegExp(
   String.raw`^([+-]?)(${PLAIN})(?:/(${PLAIN})|\^([+-]?${PLAIN}|\([+-]?${PLAIN}\)))?$`,
 );
@@ -15,7 +18,8 @@ function parseNumber(text) {
   const word = tidied(text);
   if (/^[+-]?nan$/.test(word)) return NaN;
   if (/^[+-]?inf(inity)?$/.test(word)) return word[0] === "-" ? -Infinity : Infinity;
-  const match = TYPED.exec(word.replaceAll(",", "."));
+  if (/\d,\d/.test(word)) throw new UsageError(`"${text.trim()}" is ambiguous; ${COMMAS}`);
+  const match = TYPED.exec(word);
   if (!match) throw new UsageError(`"${text.trim()}" is not a number; ${EXAMPLES}`);
 
   const [, sign, first, divisor = "1", bracketed = "1"] = match;
@@ -33,7 +37,7 @@ function parseNumber(text) {
 
 /** Without superscripts, spaces, and marks between thousands. */
 function tidied(text) {
-  const word = text
+  return text
     .replace(/[⁺⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+/g, "^$&")
     .normalize("NFKC")
     .trim()
@@ -41,12 +45,8 @@ function tidied(text) {
     .replaceAll("−", "-")
     .replaceAll("**", "^")
     .replace(/(\d)[ _'’](?=\d{3}(?!\d))/g, "$1")
-    .replace(/\s*([-+^/()])\s*/g, "$1");
-  if (/^[+-]?[1-9]\d{0,2},\d{3}$/.test(word)) {
-    const readings = `${word.replace(",", "")} or ${word.replace(",", ".")}`;
-    throw new UsageError(`"${word}" could mean ${readings}; type one of those`);
-  }
-  return /^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$/.test(word) ? word.replaceAll(",", "") : word;
+    .replace(/\s*([-+^/()])\s*/g, "$1")
+    .replace(THOUSANDS, (digits) => digits.replaceAll(",", ""));
 }
 
 function isNegative(number) {
