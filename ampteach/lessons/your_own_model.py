@@ -3,9 +3,9 @@
 from ampteach.diagnose.report import Report
 from ampteach.teaching.curves import plot_runs
 from ampteach.teaching.exercises.checker import check
+from ampteach.teaching.headroom import plot_headroom
 from ampteach.teaching.lesson import start
-from ampteach.teaching.magnitudes import plot_headroom
-from ampteach.teaching.spoiler import Folded
+from ampteach.teaching.mysteries import Folded, progress
 from ampteach.teaching.statements import expect, title
 from ampteach.training.record import Run
 
@@ -17,6 +17,7 @@ __all__ = [
     "expect",
     "plot_headroom",
     "plot_runs",
+    "progress",
     "start",
     "title",
 ]
