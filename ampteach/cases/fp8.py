@@ -1,4 +1,4 @@
-"""Without a scale, fp8 rounds small gradients to zero. With a stale one, a spike overflows."""
+"""Without a scale, fp8 rounds small gradients to zero. With a delayed one, a spike overflows."""
 
 import torch
 from torch import Tensor, nn
@@ -84,8 +84,9 @@ def outcome(run: Run) -> str:
     if not all_finite(run.model.parameters()):
         return f"A gradient overflowed and was applied: the weights are NaN, and {accuracy}."
     return (
-        f"On the first step fp8 lost up to {run.history['gradients_lost'][0]:.0%} of a layer's "
-        f"gradient entries and {run.history['inputs_lost'][0]:.0%} of its inputs; {accuracy}."
+        f"On the first step, up to {run.history['gradients_lost'][0]:.0%} of a layer's gradient "
+        f"entries and up to {run.history['inputs_lost'][0]:.0%} of a layer's inputs underflowed "
+        f"to 0. At the end, {accuracy}."
     )
 
 
@@ -97,6 +98,7 @@ def _nan_after_spike(runs: Runs) -> int | None:
 
 _SPIKE = {"scaling": "delayed", "spike": True, "steps": 120}
 _OUTLIER = {"outlier": 1e7}
+_WITH_OUTLIER = "with a channel that is ten million times the others"
 
 CASE = Case(
     name="fp8",
@@ -111,7 +113,12 @@ CASE = Case(
             (1, 16, 64, 256, 1024, 4096),
         ),
         Number(
-            "outlier", "factor on one input channel", 1.0, 1, 1e9, (1.0, 1e2, 1e4, 1e5, 1e6, 1e7)
+            "outlier",
+            "one input channel is multiplied by this",
+            1.0,
+            1,
+            1e9,
+            (1.0, 1e2, 1e4, 1e5, 1e6, 1e7),
         ),
         Choice("spike", "a mislabelled batch, ten steps before the end", (False, True)),
         Choice("clamp", "clamp gradients to e5m2's range before the cast", (True, False)),
@@ -119,7 +126,8 @@ CASE = Case(
         parameters.steps(90),
     ),
     controls=("micro_batches", "scaling", "outlier", "spike", "clamp"),
-    panels=("loss", "gradients_lost"),
+    # Missing scales lose gradients in backward. An outlier loses the inputs of the forward pass.
+    panels=("loss", "gradients_lost", "inputs_lost"),
     variants={
         "broken": Variant("fp8, no scales", {}),
         "fixed": Variant("fp8, a scale per tensor", {"scaling": "tensor"}),
@@ -139,7 +147,7 @@ CASE = Case(
         Claim(
             "gradients_round_to_zero",
             "without scales, a layer loses nearly all of its gradient",
-            "share of the non-zero entries, on the first step",
+            "fraction of the non-zero entries, on the first step",
             lambda runs: runs("broken").history["gradients_lost"][0],
             low=0.9,
         ),
@@ -156,12 +164,12 @@ CASE = Case(
         ),
         Claim(
             "no_spike_no_overflow",
-            "without that batch, the same run needs no clamp",
+            "with delayed scales and no mislabelled batch, the run needs no clamp",
             "held-out accuracy",
             lambda runs: runs("spike_unclamped", spike=False).metrics["accuracy"],
             low=0.8,
         ),
-        learns("spike_clamped", "with a clamp it survives that batch", 0.8),
+        learns("spike_clamped", "a clamp lets delayed scales survive a mislabelled batch", 0.8),
         Claim(
             "mild_outlier_is_harmless",
             "a scale per tensor copes with a channel that is 10,000 times the others",
@@ -169,9 +177,9 @@ CASE = Case(
             lambda runs: runs("outlier_tensor", outlier=1e4).metrics["accuracy"],
             low=0.8,
         ),
-        accuracy_below("outlier_tensor", "at ten million times, a scale per tensor fails", 0.6),
-        accuracy_below("outlier_row", "a scale per row does not help: every row has it", 0.6),
-        learns("outlier_fp32", "fp32 is not troubled by that outlier", 0.8),
-        learns("outlier_block", "with a scale for each block it learns all the same", 0.8),
+        accuracy_below("outlier_tensor", f"{_WITH_OUTLIER}, a scale per tensor fails", 0.6),
+        accuracy_below("outlier_row", f"{_WITH_OUTLIER}, a scale per row fails", 0.6),
+        learns("outlier_fp32", f"{_WITH_OUTLIER}, fp32 learns", 0.8),
+        learns("outlier_block", f"{_WITH_OUTLIER}, a scale per block learns", 0.8),
     ),
 )

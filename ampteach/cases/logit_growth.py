@@ -1,4 +1,4 @@
-"""At a high learning rate attention's logits grow without bound. fp16 only makes that loud."""
+"""At a high learning rate the attention logits keep growing. In fp16 they also overflow."""
 
 import math
 
@@ -15,10 +15,14 @@ from ampteach.training.cipher import cipher_batches, evaluate_decoder, new_decod
 from ampteach.training.record import Run
 
 FP16_MAX = torch.finfo(torch.float16).max
+# Even with QK-norm, the loss stays at chance until a head finds the right key. That wait varies
+# widely between seeds, and the noise of a smaller batch makes it longer. With batches of 16 the
+# longest wait in 70 seeds was about 120 steps.
+BATCH_SIZE, STEPS = 16, 200
 
 
 class PlainAttention(nn.Module):
-    """Attention written out. The product comes before the division, as in many models."""
+    """Attention written out. The matmul comes before the division, as in many models."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         logits = q @ k.mT / math.sqrt(q.shape[-1])
@@ -34,7 +38,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
     scaler = torch.amp.GradScaler(device.type, 1024, enabled=s.precision == "fp16")
     run = Run(model, optimizer)
     with AttentionProbe(model) as probe:
-        for tokens, targets in cipher_batches(s.steps, seed, device):
+        for tokens, targets in cipher_batches(s.steps, seed, device, size=BATCH_SIZE):
             optimizer.zero_grad()
             with autocast(device, s.precision):
                 loss = token_loss(model(tokens), targets)
@@ -70,10 +74,10 @@ CASE = Case(
     name="logit_growth",
     parameters=(
         Number("lr", "AdamW's learning rate", 0.15, 1e-6, 2, (0.01, 0.02, 0.05, 0.1, 0.15, 0.3)),
-        Choice("qk_norm", "normalise queries and keys", (False, True)),
-        Choice("attention", "written out, or scaled_dot_product_attention", ("plain", "fused")),
+        Choice("qk_norm", "apply RMSNorm to the queries and keys", (False, True)),
+        Choice("attention", "plain is written out; fused is one PyTorch call", ("plain", "fused")),
         parameters.precision(),
-        parameters.steps(160),
+        parameters.steps(STEPS),
     ),
     controls=("lr", "precision", "attention", "qk_norm"),
     panels=("loss", "largest_product"),
@@ -88,7 +92,7 @@ CASE = Case(
     train=train,
     outcome=outcome,
     claims=(
-        accuracy_below("broken", "in fp16 it fails", 0.6),
+        accuracy_below("broken", "in fp16 it fails to learn", 0.6),
         Claim(
             "nan_comes_with_overflow",
             "in fp16 the loss turns NaN, on a step whose q·k is beyond 65,504",
@@ -96,7 +100,7 @@ CASE = Case(
             _product_at_first_nan,
             low=FP16_MAX,
         ),
-        accuracy_below("fp32", "fp32 fails too", 0.6),
+        accuracy_below("fp32", "in fp32 it fails to learn too", 0.6),
         Claim(
             "fp32_logits_grow",
             "q·k passes 65,504 in fp32 too",
@@ -107,11 +111,11 @@ CASE = Case(
         Claim(
             "attention_collapses",
             "in fp32 a query ends up giving nearly all of its attention to one key",
-            "mean of each query's largest share",
+            "mean of each query's largest attention weight",
             lambda runs: attention_of(runs("fp32").model).amax(-1).mean().item(),
             low=0.95,
         ),
-        accuracy_below("bf16", "bf16 fails too", 0.6),
+        accuracy_below("bf16", "in bf16 it fails to learn too", 0.6),
         accuracy_below("fused", "fused attention does not make it learn", 0.6),
         Claim(
             "fused_has_no_nan",

@@ -36,15 +36,16 @@ def _train(runs: Runs, precision: str, remedy: str) -> nn.Module:
         if remedy == "guard":
             guard.step()
             continue
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if remedy != "none":
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
     return model
 
 
-def _nan_share(runs: Runs) -> float:
-    weights = nn.utils.parameters_to_vector(_train(runs, "bf16", "none").parameters())
+def _nan_fraction(runs: Runs, remedy: str) -> float:
+    weights = nn.utils.parameters_to_vector(_train(runs, "bf16", remedy).parameters())
     return weights.isnan().float().mean().item()
 
 
@@ -52,20 +53,27 @@ CLAIMS = (
     Claim(
         "nan_step_is_applied",
         "in bf16 one batch with an empty mask makes every weight NaN, in spite of clipping",
-        "share of the weights",
-        _nan_share,
+        "fraction of the weights that are NaN",
+        lambda runs: _nan_fraction(runs, "clipping"),
+        low=1,
+    ),
+    Claim(
+        "nan_step_needs_no_clipping",
+        "in bf16 one batch with an empty mask makes every weight NaN without clipping too",
+        "fraction of the weights that are NaN",
+        lambda runs: _nan_fraction(runs, "none"),
         low=1,
     ),
     Claim(
         "scaler_skips_nan_step",
-        "in fp16 the scaler skips that batch, and the run learns",
+        "in fp16 the scaler skips the batch with an empty mask, and the run learns",
         "held-out accuracy",
         lambda runs: evaluate_decoder(_train(runs, "fp16", "scaler"), "fp16")["accuracy"],
         low=0.8,
     ),
     Claim(
         "guard_skips_nan_step",
-        "in bf16 a StepGuard skips it, and the run learns",
+        "in bf16 a StepGuard skips the batch with an empty mask, and the run learns",
         "held-out accuracy",
         lambda runs: evaluate_decoder(_train(runs, "bf16", "guard"), "bf16")["accuracy"],
         low=0.8,

@@ -1,4 +1,4 @@
-"""Weights that are kept in bf16 swallow the small steps of fine-tuning."""
+"""Weights that are stored in bf16 lose the small updates of fine-tuning to rounding."""
 
 import copy
 import functools
@@ -19,7 +19,7 @@ from ampteach.training.decoder import Decoder
 from ampteach.training.record import Run
 
 NEW_CIPHER = 1
-_LARGE = 2**-3  # a weight whose neighbours in bf16 are ten learning rates away
+_LARGE = 2**-3  # from this weight on, bf16's spacing is about ten times the learning rate
 _IN_BF16 = ("pure_bf16", "kahan", "stochastic")
 
 
@@ -36,17 +36,17 @@ def _pretrain(seed: int, device: torch.device) -> Decoder:
 
 
 def pretrained_decoder(seed: int = 0, device: Device = "cpu") -> Decoder:
-    """A decoder that has learnt cipher 0 in fp32. It is trained once, and then copied."""
+    """A decoder that has learned cipher 0 in fp32. It is trained once, and then copied."""
     return copy.deepcopy(_pretrain(seed, torch.device(device)))
 
 
 def flat_weights(model: nn.Module) -> Tensor:
-    """A copy of every weight, in one row."""
+    """A copy of every weight, as one vector."""
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
 def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:
-    """What weights, gradients and the optimizer's state take, after a step."""
+    """The memory of the weights, gradients and optimizer state after a step, per parameter."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     held = [t for w in weights for t in (w, w.grad, *optimizer.state[w].values())]
     size = sum(t.nbytes for t in held if isinstance(t, Tensor) and t.ndim > 0)
@@ -85,7 +85,7 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
 def outcome(run: Run) -> str:
     return (
         f"Held-out accuracy is {run.metrics['accuracy']:.0%}. The last step changed "
-        f"{run.history['moved'][-1]:.0%} of the weights, at "
+        f"{run.history['moved'][-1]:.0%} of the weights. Training takes "
         f"{run.metrics['bytes_per_parameter']:.0f} bytes per parameter."
     )
 
@@ -100,7 +100,7 @@ CASE = Case(
     parameters=(
         Choice(
             "recipe",
-            "how the weights are kept and updated",
+            "how the weights are stored and updated",
             ("pure_bf16", "master_weights", "kahan", "stochastic", "fp32"),
         ),
         Number("lr", "AdamW's learning rate", 1e-4, 1e-7, 1, (1e-5, 5e-5, 1e-4, 2e-4, 4e-4, 1e-3)),
@@ -124,17 +124,17 @@ CASE = Case(
         learns("fixed", "it learns in bf16 with fp32 master weights", 0.8),
         learns("kahan", "it learns with bf16 weights and Kahan summation", 0.8),
         learns("stochastic", "it learns with bf16 weights and stochastic rounding", 0.8),
-        learns("high_lr", "ten times the learning rate hides the fault", 0.8),
+        learns("high_lr", "pure bf16 learns at ten times the learning rate", 0.8),
         Claim(
             "twice_the_lr_learns",
-            "twice the learning rate is enough to hide it",
+            "pure bf16 learns at twice the learning rate",
             "held-out accuracy",
             lambda runs: runs("broken", lr=2e-4).metrics["accuracy"],
             low=0.8,
         ),
         Claim(
             "small_weights_catch_up",
-            "given five times the steps, pure bf16 makes up much of the loss",
+            "given five times the steps, pure bf16 recovers much of the accuracy",
             "held-out accuracy",
             lambda runs: runs("broken", steps=1500).metrics["accuracy"],
             low=0.5,
@@ -142,7 +142,7 @@ CASE = Case(
         Claim(
             "large_weights_freeze",
             "in pure bf16 no weight above 1/8 ever moves",
-            "such weights that moved",
+            "weights above 1/8 that moved",
             _large_weights_moved,
             high=0,
         ),

@@ -1,9 +1,8 @@
-"""Autocast rounds the positions of a rotary embedding to bf16, in which they collide past 256."""
+"""A matmul under autocast rounds a rotary embedding's positions to bf16. Past 256 they collide."""
 
 import torch
 from torch import Tensor, nn
 
-from ampteach import fixes
 from ampteach.cases import parameters
 from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Variant
 from ampteach.cases.measures import accuracy_below, learns
@@ -17,8 +16,8 @@ from ampteach.training.record import Run
 LENGTH, HALF = 512, 256
 
 
-class ProductRotary(nn.Module):
-    """The decoder's `Rotary`, written as a matrix product, which autocast runs in 16 bits."""
+class MatmulRotary(nn.Module):
+    """The decoder's `Rotary`, written as a matmul, which autocast runs in 16 bits."""
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = positions.float()[:, None] @ frequencies(positions.device)[None, :]
@@ -26,7 +25,7 @@ class ProductRotary(nn.Module):
 
 
 def long_predictions(model: nn.Module, precision: str, offset: int = 0) -> tuple[Tensor, Tensor]:
-    """Scores and targets for held-out sequences of 512 tokens."""
+    """Logits and targets for held-out sequences of 512 tokens."""
     device = next(model.parameters()).device
     tokens, targets = held_out_batch(device, LENGTH)
     with conditions(device), torch.no_grad(), autocast(device, precision):
@@ -41,10 +40,9 @@ def evaluate_halves(model: nn.Module, precision: str, offset: int = 0) -> dict[s
 
 
 def train(s: Settings, seed: int, device: torch.device) -> Steps:
-    model = new_decoder(seed, device)
-    model.rotary = ProductRotary()
-    if s.fp32_angles:
-        fixes.fp32_island(model.rotary)
+    model = new_decoder(seed, device)  # its own Rotary multiplies elementwise, in fp32
+    if not s.fp32_angles:
+        model.rotary = MatmulRotary()
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     scaler = torch.amp.GradScaler(device.type, enabled=s.precision == "fp16")
     run = Run(model, optimizer)
@@ -80,7 +78,7 @@ CASE = Case(
     name="rope_bf16",
     parameters=(
         Number("offset", "the first token's position", 0, 0, 2**20, (0, 256, 1024, 1792, 4096)),
-        Choice("fp32_angles", "compute the angles with autocast off", (False, True)),
+        Choice("fp32_angles", "compute the angles with * in place of a matmul", (False, True)),
         Choice("precision", parameters.precision().meaning, ("bf16", "fp16", "fp32")),
         parameters.steps(120),
     ),
@@ -98,14 +96,14 @@ CASE = Case(
         accuracy_below("broken", "with bf16 angles it fails from position 256 on", 0.6),
         Claim(
             "early_positions_learn",
-            "the same run learns the positions below 256",
-            "held-out accuracy there",
+            "with bf16 angles it still learns the positions below 256",
+            "held-out accuracy below position 256",
             lambda runs: runs("broken").metrics["early_accuracy"],
             low=0.8,
         ),
-        learns("fixed", "with fp32 angles, bf16 learns the late positions", 0.8),
-        learns("fp32", "fp32 learns the late positions", 0.8),
-        learns("fp16", "fp16 learns the late positions", 0.8),
+        learns("fixed", "with elementwise fp32 angles, bf16 learns positions 256 to 511", 0.8),
+        learns("fp32", "fp32 learns positions 256 to 511", 0.8),
+        learns("fp16", "fp16 learns positions 256 to 511", 0.8),
         Claim(
             "fp16_fails_later",
             "fp16 angles fail from position 2,048 on",
@@ -115,7 +113,7 @@ CASE = Case(
         ),
         Claim(
             "inference_alone_breaks",
-            "a model trained in fp32 fails there too when it is served with bf16 angles",
+            "a model trained in fp32 fails from position 256 on when it is served with bf16 angles",
             "held-out accuracy",
             _at_inference_only,
             high=0.6,

@@ -13,7 +13,7 @@ from ampteach.training.cipher import cipher_batches, evaluate_decoder, new_decod
 from ampteach.training.data import Device
 from ampteach.training.decoder import Decoder
 
-# The rate rises to its peak and falls again. So high a peak grows the weights in a few steps.
+# The learning rate rises to its peak and falls again. Such a high peak grows the weights quickly.
 STEPS, PEAK_LR = 300, 1.0
 
 
@@ -33,7 +33,7 @@ def _train(seed: int, device: torch.device) -> Decoder:
 
 
 def trained_in_bf16(seed: int = 0, device: Device = "cpu") -> Decoder:
-    """A decoder with QK-norm, trained under bf16 autocast with nothing to keep it small."""
+    """A decoder with QK-norm, trained under bf16 autocast without weight decay."""
     return copy.deepcopy(_train(seed, torch.device(device)))
 
 
@@ -55,14 +55,15 @@ CLAIMS = (
     ),
     Claim(
         "fp16_serving_fails",
-        "that model fails when it is served in fp16",
+        "the model that was trained in bf16 fails when it is served in fp16",
         "held-out accuracy",
         lambda runs: _served(runs, "fp16"),
         high=0.6,
     ),
     Claim(
         "islands_mend_serving",
-        "it works in fp16 once the two layers that add to the residual stream are in fp32",
+        "the bf16 model works in fp16 once the two layers that write to the residual stream run "
+        "in fp32",
         "held-out accuracy",
         lambda runs: _served(runs, "fp16", islands=True),
         low=0.8,

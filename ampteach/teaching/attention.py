@@ -37,8 +37,8 @@ def plot_attention(models: Mapping[str, nn.Module], title: str) -> Picture:
         axes.plot([row - LAG for row in rows], rows, ".", color=style.ORANGE, ms=4)
         axes.set(title=label, xlabel="key's position", ylabel="query's position")
         axes.set(xticks=range(0, last + 1, 5), yticks=range(0, last + 1, 5))
-        sentences.append(f"{label}; {on_target.max():.0%} goes three places back.")
-    figure.colorbar(image, ax=figure.axes, label="share of the query's attention", shrink=0.8)
+        sentences.append(f"{label}: the mean weight three places back is {on_target.max():.0%}.")
+    figure.colorbar(image, ax=figure.axes, label="attention weight", shrink=0.8)
     return style.finish(figure, f"A map of attention for each model. {' '.join(sentences)}")
 
 

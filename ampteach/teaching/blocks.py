@@ -30,10 +30,10 @@ class BlockExplorer(widgets.Accordion):
         self.number = number
         self.neighbour = widgets.Text(
             "1",
-            description="largest neighbour in its block",
+            description="neighbour (the largest other entry of its block)",
             continuous_update=False,
             style={"description_width": "initial"},
-            layout={"width": "360px"},
+            layout={"width": "460px"},
         )
         self.table = widgets.HTML()
         self.table.add_class("jp-RenderedHTMLCommon")  # JupyterLab's own style for tables

@@ -17,7 +17,7 @@ from ampteach.teaching.style import Picture
 from ampteach.training.record import Run
 
 _FILLED = Limit("range_filled", "largest gradient ÷ limit", 1, "the limit")
-_GROUPS = {"tensor": "a scale per tensor", "row": "a scale per row", "block": "per block of 16"}
+_GROUPS = {"tensor": "a scale per tensor", "row": "a scale per row", "block": "a scale per block"}
 _EDGES = np.arange(-40, 20.5, 0.5)  # log2 of the histograms' bins
 
 
@@ -43,7 +43,7 @@ def plot_values(title: str) -> Picture:
     axes.set_yticks([0, 1], labels)
     axes.set(xlim=(-20, 19), ylim=(1.6, -0.6), xlabel="magnitude")
     style.log_ticks(axes.xaxis, 2)
-    return style.finish(figure, "Two rows of ticks. e4m3's are closer, and e5m2's reach further.")
+    return style.finish(figure, "Two rows of ticks: e4m3's are closer, e5m2's span a wider range.")
 
 
 @style.styled

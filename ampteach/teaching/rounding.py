@@ -23,14 +23,14 @@ _PATHS = {"Kahan": "kahan", "stochastic, mean of 1,000": "stochastic"}
 
 @style.styled
 def plot_frozen(before: nn.Module, runs: Iterable[Run], lr: float, title: str) -> Picture:
-    """By a weight's size: the step that bf16 needs, and how many weights each run changed."""
+    """By a weight's magnitude: the smallest update that moves it, and how many weights changed."""
     figure = style.new_figure(title, 3.6)
     needed, changed = figure.subplots(1, 2, sharex=True)
-    half_gaps = np.log10(2.0 ** _EXPONENTS[:-1] * _BF16_EPS / 2)
-    needed.stairs(half_gaps, _EXPONENTS, baseline=None, color=style.BLACK, lw=1.5)
+    half_spacings = np.log10(2.0 ** _EXPONENTS[:-1] * _BF16_EPS / 2)
+    needed.stairs(half_spacings, _EXPONENTS, baseline=None, color=style.BLACK, lw=1.5)
     needed.axhline(math.log10(lr), color=style.GREY, ls="--")
     needed.text(_EXPONENTS[-1] - 0.1, math.log10(lr) + 0.04, "the learning rate", ha="right")
-    needed.set_ylabel("smallest step that moves it")
+    needed.set_ylabel("smallest update that moves it")
     needed.set_yticks([-5, -4, -3], ["0.00001", "0.0001", "0.001"])
     sentences = []
     for run in runs:
@@ -44,16 +44,16 @@ def plot_frozen(before: nn.Module, runs: Iterable[Run], lr: float, title: str) -
         look = style.line(run.variant, run.label)
         changed.plot(middles[counts > 0], shares[counts > 0], "o-", ms=4, **look)
         sentences.append(f"{run.label}: {moved.mean():.0%} of all weights changed.")
-    changed.set(ylabel="weights that the run changed", ylim=(-0.05, 1.05))
+    changed.set(ylabel="weights that changed in the run", ylim=(-0.05, 1.05))
     changed.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=3)
     crossing = math.ceil(math.log2(2 * lr / _BF16_EPS))
     for axes in (needed, changed):
         axes.axvspan(crossing, _EXPONENTS[-1], color=style.GREY, alpha=0.15, lw=0)
-        axes.set(xlabel="size of the weight", xlim=(_EXPONENTS[0], _EXPONENTS[-1]))
+        axes.set(xlabel="magnitude of the weight", xlim=(_EXPONENTS[0], _EXPONENTS[-1]))
         ticks = _EXPONENTS[::2]
         axes.set_xticks(ticks, [f"1/{2**-e}" if e < 0 else f"{2**e}" for e in ticks.tolist()])
-    return style.finish(figure, f"Two panels, by the size of a weight. {' '.join(sentences)}")
+    return style.finish(figure, f"Two panels, by the magnitude of a weight. {' '.join(sentences)}")
 
 
 @style.styled

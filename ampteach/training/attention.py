@@ -41,7 +41,7 @@ class AttentionProbe:
         return self.products().tril().abs().max()
 
     def weights(self) -> Tensor:
-        """The share of its attention that each query gives each key."""
+        """The attention weight of each query for each key."""
         logits = self.products() / math.sqrt(self._seen[0].shape[-1])
         future = torch.ones_like(logits, dtype=torch.bool).triu(1)
         return logits.masked_fill(future, -math.inf).softmax(-1)

@@ -9,7 +9,7 @@ HEAD_SIZE = WIDTH // HEADS
 
 
 class RMSNorm(nn.Module):
-    """Divides each vector by its root mean square, in fp32, and multiplies by a learnt gain."""
+    """Divides each vector by its root mean square, in fp32, and multiplies by a learned gain."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -22,14 +22,15 @@ class RMSNorm(nn.Module):
 
 
 def frequencies(device: torch.device) -> Tensor:
-    """How far each pair of a head's entries turns from one position to the next, in radians."""
+    """How far each pair of a head's entries rotates from one position to the next, in radians."""
     return 10000 ** -(torch.arange(0, HEAD_SIZE, 2, device=device) / HEAD_SIZE)
 
 
 class Rotary(nn.Module):
-    """The cosine and sine of the angles by which each position turns its query and key."""
+    """The cosine and sine of the angles by which each position rotates its query and key."""
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        # Elementwise, not a matmul: autocast and TF32 would round a matmul's positions.
         angles = positions.float()[:, None] * frequencies(positions.device)
         return angles.cos(), angles.sin()
 
@@ -45,7 +46,7 @@ class FusedAttention(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then a small network for each token. Each adds to the residual stream, x."""
+    """Attention, then an MLP. Each adds its output to the residual stream, x."""
 
     def __init__(self, qk_norm: bool) -> None:
         super().__init__()
@@ -68,7 +69,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Takes tokens, batch × position. Returns, for each, a score for every possible token."""
+    """Takes tokens, batch × position. Returns, for each, a logit for every possible token."""
 
     def __init__(self, qk_norm: bool = False) -> None:
         super().__init__()

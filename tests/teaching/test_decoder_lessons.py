@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import ampteach
+from ampteach import cases
 from ampteach.teaching import decoder
 from ampteach.teaching.blocks import block_table
 from ampteach.teaching.schedule import plot_logs
@@ -26,3 +28,24 @@ def test_a_large_neighbour_wipes_out_four_bits_before_eight():
 def test_a_log_without_an_update_is_named():
     with pytest.raises(ValueError, match='"fp16" has no applied update'):
         plot_logs({"fp16": [{"loss": 1, "lr": 1, "applied": False}]}, "title")
+
+
+def test_the_number_explorer_shows_the_block_formats():
+    explorer = ampteach.explore("numbers")
+    blocks = explorer.blocks
+    assert blocks in explorer.children
+    explorer.text.value, blocks.neighbour.value = "0.1", "100"
+    assert blocks.table.value == block_table(0.1, 100)._repr_html_()
+    blocks.neighbour.value = "<b>"
+    assert "&lt;b&gt;" in blocks.table.value and 'role="alert"' in blocks.table.value
+    explorer.reset_button.click()
+    assert blocks.table.value == block_table(1e-8, 1)._repr_html_()
+
+
+def test_the_fp8_widget_draws_what_an_outlier_destroys():
+    assert "inputs_lost" in cases.find("fp8").panels
+    plain, outlier = (
+        ampteach.run("fp8", variant, steps=1).history["inputs_lost"][0]
+        for variant in ("fixed", "outlier_tensor")
+    )
+    assert plain < 0.01 and outlier > 0.9

@@ -3,11 +3,15 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
+import ampteach
 from ampteach.cases.fp8 import add_outlier
 from ampteach.cases.logit_growth import PlainAttention
+from ampteach.cases.rope_bf16 import MatmulRotary
 from ampteach.training import cipher
 from ampteach.training.attention import AttentionProbe
+from ampteach.training.decoder import Rotary
 from ampteach.training.fp8_linear import HEADROOM, HISTORY, SCALINGS, Fp8Linear
 
 TOKENS, TARGETS = next(cipher.cipher_batches(1))
@@ -78,3 +82,17 @@ def test_a_delayed_scale_remembers_and_then_forgets():
 def test_an_fp8_layer_refuses_to_drop_a_bias():
     with pytest.raises(ValueError, match="bias=False"):
         Fp8Linear(nn.Linear(16, 16), "tensor")
+
+
+def test_the_rotary_angles_use_no_matmul_that_autocast_or_tf32_could_round():
+    positions = torch.arange(4096)
+    for rotary, has_matmul in ((Rotary(), False), (MatmulRotary(), True)):
+        with FlopCounterMode(display=False) as matmuls, torch.autocast("cpu", torch.bfloat16):
+            cosines, _ = rotary(positions)
+        assert (matmuls.get_total_flops() > 0) == has_matmul
+        assert torch.equal(cosines, Rotary()(positions)[0]) != has_matmul
+
+
+def test_the_rope_case_is_fixed_by_the_elementwise_product():
+    broken, fixed = (ampteach.run("rope_bf16", variant, steps=1) for variant in ("broken", "fixed"))
+    assert type(broken.model.rotary) is MatmulRotary and type(fixed.model.rotary) is Rotary
