@@ -11,14 +11,20 @@ from matplotlib.patches import Patch
 from ampteach.errors import UsageError
 from ampteach.precision.formats import FORMATS, parse_number, smallest, store
 from ampteach.teaching import style
+from ampteach.teaching.blocks import BlockExplorer
 from ampteach.teaching.busy import busy_notice
 from ampteach.teaching.style import Picture
 from ampteach.teaching.tables import Table
 
 _EDGE = 160  # log2 of the chart's limits
+# What the chart's title says of each fate, other than being stored as a normal number.
 _LOSSES = {
     "underflows": "becomes 0",
+    "rounded to the smallest": "rounds to the smallest non-zero value",
+    "exact, subnormal": "is an exact subnormal",
+    "rounded, subnormal": "rounds to a subnormal",
     "overflows": "overflows",
+    "rounded to the largest": "rounds to the largest value",
     "clamped to the largest": "is clamped to the largest value",
 }
 
@@ -38,7 +44,7 @@ def number_table(number: float) -> Table:
         "format",
         "sign, exponent, mantissa",
         "stored as",
-        "",
+        "what happens",
         "error",
         "next below",
         "next above",
@@ -63,7 +69,7 @@ def plot_ranges(number: float, title: str) -> Picture:
             va="center",
         )
     handles: list[Patch | Line2D] = [
-        Patch(color=style.BLUE, label="full precision"),
+        Patch(color=style.BLUE, label="normal: all digits"),
         Patch(color=style.SKY, label="subnormal: fewer digits"),
     ]
     if 0 < abs(number) < math.inf:
@@ -83,16 +89,17 @@ def _typed(number: float) -> str:
     return f"{number:g}" if float(f"{number:g}") == number else repr(number)
 
 
-def _verdict(number: float) -> str:
+def headline(number: float) -> str:
+    """Every format in which `number` is out of range or subnormal, and what becomes of it there."""
     if number == 0 or not math.isfinite(number):
-        return f"{number:g} has no place on this axis"
+        return f"{number:g} cannot be marked on a logarithmic axis"
     fates = {name: store(number, dtype).fate for name, dtype in FORMATS.items()}
     losses = [
         f"{words} in {', '.join(lost)}"
         for fate, words in _LOSSES.items()
         if (lost := [name for name in fates if fates[name] == fate])
     ]
-    return f"{_typed(number)} {'; '.join(losses) or 'is within the range of every format'}"
+    return f"{_typed(number)} {'; '.join(losses) or 'is stored as a normal number in every format'}"
 
 
 class NumberExplorer(widgets.VBox):
@@ -102,16 +109,18 @@ class NumberExplorer(widgets.VBox):
         self.status, self.table, self.picture = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.table.add_class("jp-RenderedHTMLCommon")  # JupyterLab's own style for tables
         bar = widgets.HBox([self.text, self.reset_button, busy_notice(self.picture)])
-        super().__init__([bar, self.status, self.table, self.picture])
+        self.blocks = BlockExplorer(self.text)
+        super().__init__([bar, self.status, self.table, self.picture, self.blocks])
         self.text.observe(self._refresh, "value")
         self.reset_button.on_click(lambda _: setattr(self.text, "value", "1e-8"))
+        self.reset_button.on_click(lambda _: self.blocks.reset())
         self._refresh()
 
     def _refresh(self, change: object = None) -> None:
         try:
             number = parse_number(self.text.value)
             self.table.value = number_table(number)._repr_html_()
-            self.picture.value = plot_ranges(number, _verdict(number))._repr_html_()
+            self.picture.value = plot_ranges(number, headline(number))._repr_html_()
             self.status.value = f"Read as {number!r}. Type another number and press Enter."
         except Exception as error:
             message = str(error) if isinstance(error, UsageError) else repr(error)

@@ -57,11 +57,17 @@ function store(number, format) {
   };
 }
 
+/** What happened to `number`, which `format` stores as the finite `value`. */
 function fateOf(number, value, format) {
-  const { normal, largest } = rangeOf(format);
-  const beyond = Math.abs(number) > largest * (1 + 2 ** -format.mantissa / 4);
-  if (beyond && Math.abs(value) === largest) return "clamped to the largest";
-  if (value === number) return "exact";
-  if (value === 0) return "underflows";
-  return Math.abs(value) < normal ? "rounded, subnormal" : "rounded";
+  const { tiny, normal, largest } = rangeOf(format);
+  const size = Math.abs(number);
+  if (size > largest) {
+    // Rounding reaches half a spacing beyond the largest value.
+    const spacing = largest - sizeOf(format.patterns.largest - 1, format);
+    const rounds = Math.fround(size) <= largest + spacing / 2;
+    return rounds ? "rounded to the largest" : "clamped to the largest";
+  }
+  if (size > 0 && size < tiny) return value === 0 ? "underflows" : "rounded to the smallest";
+  const fate = value === number ? "exact" : "rounded";
+  return value !== 0 && Math.abs(value) < normal ? `${fate}, subnormal` : fate;
 }

@@ -3,13 +3,19 @@
 
 const FIRST_NUMBER = "1e-8";
 const EDGE = 160; // log2 of the chart's limits
+// What the chart's title says of each fate, other than being stored as a normal number.
 const LOSSES = {
   underflows: "becomes 0",
+  "rounded to the smallest": "rounds to the smallest non-zero value",
+  "exact, subnormal": "is an exact subnormal",
+  "rounded, subnormal": "rounds to a subnormal",
   overflows: "overflows",
+  "rounded to the largest": "rounds to the largest value",
   "clamped to the largest": "is clamped to the largest value",
 };
 const NUMBER_COLUMNS = [
-  "format", "sign, exponent, mantissa", "stored as", "fate", "error", "next below", "next above",
+  "format", "sign, exponent, mantissa", "stored as", "what happens", "error", "next below",
+  "next above",
 ];
 
 function numberRow(number, format) {
@@ -20,13 +26,15 @@ function numberRow(number, format) {
   return [format.name, bits, text(value), fate, lost, text(below), text(above)];
 }
 
-function verdict(number, formats) {
-  if (number === 0 || !Number.isFinite(number)) return `${inFull(number)} has no place on this axis`;
+function headline(number, formats) {
+  if (number === 0 || !Number.isFinite(number)) {
+    return `${inFull(number)} cannot be marked on a logarithmic axis`;
+  }
   const losses = Object.entries(LOSSES).flatMap(([fate, words]) => {
     const lost = formats.filter((format) => store(number, format).fate === fate);
     return lost.length ? [`${words} in ${lost.map(({ name }) => name).join(", ")}`] : [];
   });
-  return `${inFull(number)} ${losses.join("; ") || "is within the range of every format"}`;
+  return `${inFull(number)} ${losses.join("; ") || "is stored as a normal number in every format"}`;
 }
 
 function rangePanel(number, { formats, colours }) {
@@ -71,7 +79,7 @@ startWidgets("numbers", (root, data) => {
   const legend = element(
     "p",
     { class: "legend" },
-    legendEntry("■", colours.blue, "full precision"),
+    legendEntry("■", colours.blue, "normal: all digits"),
     legendEntry("■", colours.sky, "subnormal: fewer digits"),
     legendEntry("|", colours.red, "your number"),
   );
@@ -85,7 +93,7 @@ startWidgets("numbers", (root, data) => {
       results.hidden = false;
       status.textContent = `Read as ${inFull(number)}. Type another number and press Enter.`;
       table.replaceChildren(newTable(NUMBER_COLUMNS, formats.map((f) => numberRow(number, f))));
-      title.textContent = verdict(number, formats);
+      title.textContent = headline(number, formats);
       draw(rangePanel(number, data));
     } catch (error) {
       results.hidden = true;
