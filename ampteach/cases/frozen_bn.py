@@ -10,7 +10,7 @@ from ampteach import fixes
 from ampteach.cases import parameters
 from ampteach.cases.declaration import Case, Claim, Runs, Settings, Steps, Task, Variant
 from ampteach.cases.measures import explodes, learns, learns_nothing
-from ampteach.cases.parameters import Choice, Number
+from ampteach.cases.parameters import Ceiling, Choice, Number
 from ampteach.precision.device import autocast
 from ampteach.training.data import Device, fashion_batches, fashion_stream, load, on_device
 from ampteach.training.evaluate import evaluate
@@ -20,6 +20,7 @@ from ampteach.training.scenes import IGNORE
 from ampteach.training.sharpness import sharpness, stability_bound
 
 MOMENTUM = 0.9
+_PRETRAINED_LAYERS = 10  # of BatchNorm
 _DEEP_BLOCKS = 12
 _DEEP_LAYERS = 2 + 2 * _DEEP_BLOCKS
 _CALIBRATION_BATCHES = 8
@@ -103,9 +104,9 @@ def outcome(run: Run) -> str:
             f"The loss exploded: it was non-finite at step {run.first_nonfinite}, and {accuracy}."
         )
     if run.exploded_at is not None:
-        return f"The loss was ten times its start at step {run.exploded_at}; {accuracy}."
+        return f"The loss was over ten times its first value at step {run.exploded_at}; {accuracy}."
     if run.metrics["accuracy"] < 0.25:
-        return f"No explosion, but little was learned: {accuracy}, and chance is 10%."
+        return f"No explosion, but little was learned: {accuracy}, and guessing gives 10%."
     return f"It learns: {accuracy}."
 
 
@@ -131,13 +132,19 @@ CASE = Case(
         ),
         Number(
             "frozen",
-            "BatchNorm layers frozen, from the input",
-            10,
+            "BatchNorm layers frozen, counted from the input",
+            _PRETRAINED_LAYERS,
             0,
             _DEEP_LAYERS,
-            tuple(range(11)),
+            tuple(range(_PRETRAINED_LAYERS + 1)),
+            ceiling=Ceiling(
+                lambda s: _DEEP_LAYERS if s.untrained else _PRETRAINED_LAYERS,
+                "the network has no more BatchNorm layers",
+            ),
         ),
-        Number("clip", "largest gradient norm", 0.0, 0, 1e6, (0, 0.1, 0.3, 1, 3, 10, 100), "off"),
+        Number(
+            "clip", "limit on the gradient norm", 0.0, 0, 1e6, (0, 0.1, 0.3, 1, 3, 10, 100), "off"
+        ),
         Number("warmup", "steps over which the lr rises", 0, 0, 5000, (0, 10, 30, 60, 150), "off"),
         Choice("rescale", "rescale the filters so that running_var is 1", (False, True)),
         Choice("untrained", "a deeper network whose statistics were never measured", (False, True)),
@@ -157,10 +164,16 @@ CASE = Case(
         "low_lr": Variant("frozen, lr 0.0001", {"lr": 1e-4}),
         "warmup": Variant("frozen, 30 steps of warm-up", {"warmup": 30}),
         "clipped": Variant("frozen, clipped to norm 1", {"clip": 1.0}),
-        "unmeasured": Variant("frozen at 0 and 1", _UNMEASURED),
-        "unmeasured_fp32": Variant("the same in fp32", _UNMEASURED | {"precision": "fp32"}),
-        "unmeasured_rescaled": Variant("the same, rescaled", _UNMEASURED | {"rescale": True}),
-        "recalibrated": Variant("recalibrated, then frozen", _UNMEASURED | {"recalibrate": True}),
+        "unmeasured": Variant("unmeasured statistics, fp16", _UNMEASURED),
+        "unmeasured_fp32": Variant(
+            "unmeasured statistics, fp32", _UNMEASURED | {"precision": "fp32"}
+        ),
+        "unmeasured_rescaled": Variant(
+            "unmeasured statistics, filters rescaled", _UNMEASURED | {"rescale": True}
+        ),
+        "recalibrated": Variant(
+            "recalibrated statistics, fp16", _UNMEASURED | {"recalibrate": True}
+        ),
     },
     train=train,
     outcome=outcome,

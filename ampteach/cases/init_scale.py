@@ -168,10 +168,10 @@ _SCALES = tuple(2.0**e for e in (-24, -20, -16, -12, -8, -4, 0, 4, *range(6, 19)
 CASE = Case(
     name="init_scale",
     parameters=(
-        Number("init_scale", "the scaler's first scale", 2.0**16, 2.0**-40, 2.0**40, _SCALES),
+        Number("init_scale", "the initial loss scale", 2.0**16, 2.0**-40, 2.0**40, _SCALES),
         Number(
             "backoff",
-            "factor on the scale after a skip",
+            "multiplies the scale after a skipped step",
             0.5,
             0.001,
             0.999,

@@ -55,8 +55,9 @@ def train(s: Settings, seed: int, device: torch.device) -> Steps:
 
 def outcome(run: Run) -> str:
     left = run.metrics["eval_loss"] / run.metrics["untrained_eval_loss"]
-    verdict = "It stalls" if left > 0.8 else "It learns"
-    return f"{verdict}: {left:.0%} of the held-out loss is left, with {run.skips} steps skipped."
+    verdict = "It hardly learns" if left > 0.8 else "It learns"
+    skips = f"{run.skips} of {run.steps} steps were skipped"
+    return f"{verdict}: the held-out loss ends at {left:.0%} of its first value, and {skips}."
 
 
 _SCALES = tuple(2.0**e for e in (-4, -2, 0, 1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40))
@@ -72,7 +73,7 @@ CASE = Case(
     parameters=(
         Number(
             "scale",
-            "the scaler's first scale; at 1 there is no scaler",
+            "the initial loss scale; 1 means no scaler",
             1.0,
             2.0**-20,
             2.0**60,

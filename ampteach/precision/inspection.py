@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ampteach.precision import _torch_private as private
-from ampteach.precision.device import DTYPES
+from ampteach.precision.device import DTYPES, missing_kernels
 from ampteach.precision.emulation import emulate_cuda
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -63,9 +63,9 @@ def _rules(device: str, autocast: AbstractContextManager[Any]) -> list[str]:
 
 def rules_side_by_side() -> tuple[list[str], list[tuple[str, str, str]]]:
     """A header, and what fp16 autocast makes some operators return on CUDA and on the CPU."""
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not missing_kernels():
         source, cuda = "this GPU", _rules("cuda", torch.autocast("cuda", torch.float16))
-    elif torch.version.cuda:
+    elif torch.version.cuda and not torch.cuda.is_available():
         source, cuda = "from torch's own rules", _rules("cuda", private.fake_cuda_autocast())
     else:
         with emulate_cuda():

@@ -17,14 +17,14 @@ def plot_costs(costs: Costs) -> Picture:
     names, found = list(costs.by_precision), list(costs.by_precision.values())
     panels = {
         "step time, ms": [cost.seconds * 1e3 for cost in found],
-        "kept for backward, MB": [cost.kept / 1e6 for cost in found],
+        "stored for backward, MB": [cost.kept / 1e6 for cost in found],
     }
     if peaks := [cost.peak / 1e6 for cost in found if cost.peak is not None]:
         panels["peak GPU memory, MB"] = peaks
     time, memory = (values[1] / values[0] for values in list(panels.values())[:2])
     against = "fp32 with TF32 off" if peaks else "fp32"
-    title = f"Against {against}, fp16 takes {time:.1f} times as long, "
-    title += f"and keeps {memory:.0%} of the bytes"
+    title = f"Compared with {against}, fp16 takes {time:.1f} times as long, "
+    title += f"and stores {memory:.0%} as many bytes for backward"
     figure = style.new_figure(title, 2.3)
     for axes, (label, values) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         bars = axes.barh(names, values, 0.6, color=[_COLOURS[name] for name in names])

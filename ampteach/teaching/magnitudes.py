@@ -7,8 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ampteach.diagnose.report import Report
-from ampteach.errors import UsageError
 from ampteach.teaching import style
 from ampteach.teaching.style import Picture
 from ampteach.training.gradients import EDGES, Histogram, histogram
@@ -86,26 +84,3 @@ def plot_histograms(
     label_fp16(panels[-1])
     fates = "; ".join(axes.get_title("left") for axes in panels)
     return style.finish(figure, f"Histograms of gradient magnitudes. At {fates}.")
-
-
-@style.styled
-def plot_headroom(report: Report, title: str) -> Picture:
-    """The layers of a `watch` report whose outputs came closest to fp16's largest number."""
-    layers = [layer for layer in report.headroom if layer.forward][:12]
-    if not layers:
-        raise UsageError('this report has no layers; watch a forward pass with level="full"')
-    figure = style.new_figure(title, 1.4 + 0.24 * len(layers))
-    axes = figure.subplots()
-    for key, label, look in (
-        ("forward", "largest product", {"marker": "o", "color": style.BLUE}),
-        ("backward", "largest scaled gradient", {"marker": "D", "color": style.ORANGE, "ms": 4}),
-    ):
-        peaks = [getattr(layer, key) or math.nan for layer in layers]
-        axes.plot(np.log2(peaks), range(len(layers)), ls="", label=label, **look)
-    axes.set_yticks(range(len(layers)), [layer.module for layer in layers])
-    axes.set(xlim=(-28, 24), ylim=(len(layers) - 0.5, -0.5))
-    axes.set_xlabel("largest finite magnitude; fp16 cannot hold what is in the dark bands")
-    axes.grid(axis="y", color="0.92")
-    style.shade_fp16(axes)
-    figure.legend(loc="outside lower center", ncols=2)
-    return style.finish(figure, f"{layers[0].module} comes closest, at {layers[0].forward:.3g}.")
