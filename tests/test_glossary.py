@@ -16,15 +16,15 @@ from link_glossary import (
     without_links,
 )
 
-ENTRIES = {
-    cell.source.partition("\n")[0].removeprefix("## "): cell.source
-    for cell in nbformat.read(GLOSSARY, as_version=4).cells[1:]
-}
-
 
 def markdown(path):
     cells = nbformat.read(path, as_version=4).cells
     return [cell.source for cell in cells if cell.cell_type == "markdown"]
+
+
+# One cell, since JupyterLab jumps to a heading only once it has drawn every cell above it.
+(TEXT,) = markdown(GLOSSARY)
+ENTRIES = {entry.partition("\n")[0]: entry for entry in TEXT.split("\n## ")[1:]}
 
 
 @pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
@@ -36,7 +36,7 @@ def test_the_glossary_is_an_ordered_list_of_terms():
     def alphabetical(term):
         return re.sub(r"\d+", lambda number: number[0].zfill(2), term.lower())
 
-    assert len(markdown(GLOSSARY)) == len(ENTRIES) + 1 and set(ENTRIES) == set(terms())
+    assert sorted(ENTRIES) == sorted(terms())
     assert list(ENTRIES) == sorted(ENTRIES, key=alphabetical)
     assert set(SPELLINGS) <= set(ENTRIES)
 
