@@ -41,6 +41,7 @@ lint: $(READY)
 	$(PY) -m mypy
 
 notebooks: $(READY)
+	$(PY) scripts/link_glossary.py
 	$(PY) scripts/refresh_notebooks.py
 
 evidence: $(READY)

@@ -4,7 +4,7 @@ from ampteach.teaching.decoder import show_decoder, start
 from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.gains import beside_recorded, plot_products, plot_steps
 from ampteach.teaching.memory import explore_memory, plot_memory
-from ampteach.teaching.schedule import plot_logs
+from ampteach.teaching.schedule import plot_logs, plot_warm_up
 from ampteach.teaching.statements import expect, title
 from ampteach.teaching.tables import Table
 from ampteach.training.cipher import held_out_batch, new_decoder, token_loss, uneven_batches
@@ -24,6 +24,7 @@ __all__ = [
     "plot_memory",
     "plot_products",
     "plot_steps",
+    "plot_warm_up",
     "recorded_gains",
     "resnet_memory",
     "show_decoder",

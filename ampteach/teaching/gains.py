@@ -28,17 +28,30 @@ _COLOURS = {
 _NAMES = {name: "TF32" if name == "tf32" else name for name in _COLOURS}
 
 
-def plot_steps(gains: Gains, set_ups: Mapping[str, str], title: str) -> Picture:
-    """A step's time in each precision. `set_ups` maps a label to a key of `gains.ms`."""
+def plot_steps(gains: Gains, set_ups: Mapping[str, str], title: str | None = None) -> Picture:
+    """A step's time in each precision. `set_ups` maps a label to a key of `gains.ms`.
+
+    Without a title, it states what fp16 gains in the first set-up and in the last.
+    """
     for name in set_ups.values():
         if name not in gains.ms:
             raise unknown("set-up", name, gains.ms)
     groups = {label: gains.ms[name] for label, name in set_ups.items()}
-    return _plot_bars(groups, "ms for a step; lower is faster", gains.source, title)
+    if title is None:
+        ends = dict.fromkeys([*groups][:1] + [*groups][-1:])
+        title = "; ".join(f"{label}: {_fp16_against_fp32(groups[label])}" for label in ends)
+        title = title[:1].upper() + title[1:]
+    return _plot_bars(groups, "ms per step; lower is faster", gains.source, title)
+
+
+def _fp16_against_fp32(ms: Mapping[str, float]) -> str:
+    if ms["fp16"] > ms["fp32"]:
+        return f"fp16 takes {ms['fp16'] / ms['fp32'] - 1:.0%} longer than fp32"
+    return f"fp16 is {ms['fp32'] / ms['fp16']:.1f} times as fast as fp32"
 
 
 def plot_products(gains: Gains, title: str) -> Picture:
-    """The rate of square matrix products in each precision."""
+    """The throughput of square matmuls in each precision."""
     groups = {f"{side:,} × {side:,}": rates for side, rates in gains.tflops.items()}
     return _plot_bars(groups, "TFLOP/s; higher is faster", gains.source, title)
 
@@ -86,7 +99,7 @@ def side_by_side(recorded: Gains, live: Gains | None) -> Table:
         for name in map(step_name, LIVE_BATCHES)
         for where, gains in sources.items()
     ] + [
-        _row(f"product of side {side:,}, TFLOP/s", where, gains.tflops.get(side, {}))
+        _row(f"matmul of size {side:,}, TFLOP/s", where, gains.tflops.get(side, {}))
         for side in LIVE_SIDES
         for where, gains in sources.items()
     ]

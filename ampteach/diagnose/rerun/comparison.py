@@ -58,12 +58,16 @@ class Comparison:
 
     def _summary(self) -> str:
         def told(error: float) -> str:
-            return f"{percent(error)} from fp32" if math.isfinite(error) else "non-finite"
+            return (
+                f"differs from fp32 by {percent(error)}"
+                if math.isfinite(error)
+                else "is non-finite"
+            )
 
-        parts = [f"With {self.setup}, the output is {told(self.error)}."]
+        parts = [f"With {self.setup}, the output {told(self.error)}."]
         if self.gradient_error is not None:
             scale = f", at a loss scale of {self.loss_scale:g}" if self.loss_scale != 1 else ""
-            parts.append(f"The gradients are {told(self.gradient_error)}{scale}.")
+            parts.append(f"The gradient {told(self.gradient_error)}{scale}.")
         return " ".join([*parts, self.verdict])
 
     def _table(self) -> list[list[str]]:
