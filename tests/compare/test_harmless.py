@@ -136,7 +136,7 @@ ORIGINAL, BATCHES = nn.BatchNorm1d(16), torch.Generator()
         ({"run": lambda model: X}, "called no module"),
         ({"run": lambda model: model(X).detach(), "gradients": True}, "depends on a trainable"),
         ({"model": ORIGINAL, "run": lambda model: ORIGINAL(X)}, "used the original model"),
-        ({"run": lambda model: model(torch.rand(8, 16, generator=BATCHES))}, "another result"),
+        ({"run": lambda model: model(torch.rand(8, 16, generator=BATCHES))}, "a different result"),
         ({"run": lambda model: model(X).sum().backward()}, "pass gradients=True"),
         ({"model": locked()}, "copy.deepcopy fails"),
         ({"model": nn.LazyLinear(4)}, "weights without values"),
