@@ -84,9 +84,9 @@ def outcome(run: Run) -> str:
     if not all_finite(run.model.parameters()):
         return f"A gradient overflowed and was applied: the weights are NaN, and {accuracy}."
     return (
-        f"On the first step, up to {run.history['gradients_lost'][0]:.0%} of a layer's gradient "
-        f"entries and up to {run.history['inputs_lost'][0]:.0%} of a layer's inputs underflowed "
-        f"to 0. At the end, {accuracy}."
+        f"On the first step, {run.history['gradients_lost'][0]:.0%} of the gradient entries and "
+        f"{run.history['inputs_lost'][0]:.0%} of the input entries underflowed to 0, each in its "
+        f"worst layer. At the end, {accuracy}."
     )
 
 
