@@ -1,87 +1,72 @@
-"""Each checker against the notebook's stub, its solution, another right answer and wrong ones."""
-
-import ast
-import functools
-import json
+"""Each checker against the notebook's stub, its solution, other right answers and wrong ones."""
 
 import pytest
 import torch
 from support import answers, decoder_answers
+from support.answers import Told
+from support.exercises import edited, in_notebooks, solution, verdict
 
-from ampteach import bundled
 from ampteach.teaching.exercises import syncbn_ddp
 from ampteach.teaching.exercises.checker import EXERCISES, check
+from ampteach.teaching.exercises.judging import matching_fault
 
 ANSWERS = answers.ANSWERS | decoder_answers.ANSWERS
+# torch's own warning about a wrong answer, which a reader should see too.
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
 
-@functools.cache
-def in_notebooks():
-    """For each exercise: its lesson, that lesson's imports, the stub and the stub's name."""
-    found = {}
-    for path in sorted(bundled.folder("notebooks").glob("*.ipynb")):
-        cells = [
-            c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"
-        ]
-        imports = "".join(cells[0]["source"]).partition("device = ")[0]
-        for cell in cells:
-            if "exercise" in cell["metadata"].get("tags", ()):
-                stub, _, call = "".join(cell["source"]).rpartition("\n")
-                name, answer, _ = ast.parse(call).body[0].value.args
-                found[name.value] = (path.name[:2], imports, stub, answer.id)
-    return found
-
-
-def verdict(name, source, device="cpu"):
-    """As if the reader had pasted `source` into the exercise's cell."""
-    _, imports, _, answer = in_notebooks()[name]
-    exec(imports + source, names := {"__name__": "__main__", "device": torch.device(device)})
-    return check(name, names[answer], device)
-
-
-def solution(name):
-    return check(name, None, "cpu").solution
-
-
-def edited(name, changes):
-    if isinstance(changes, str):
-        return changes
-    source = solution(name)
-    for old, new in changes.items():
-        assert old in source
-        source = source.replace(old, new)
-    return source
+def assert_told(result, told):
+    assert not result.passed and told.measured in result.message.removesuffix(result.cause)
+    assert told.cause in result.cause and bool(result.cause) == bool(told.cause), result.message
 
 
 def test_every_lesson_has_two_and_all_are_tested():
     lessons = [lesson for lesson, *_ in in_notebooks().values()]
     assert all(lessons.count(f"{number:02}") >= 2 for number in range(1, 12))
     assert in_notebooks().keys() == EXERCISES.keys() == ANSWERS.keys()
-    assert all(len(given.wrong) >= 2 for given in ANSWERS.values())
+    assert all(len(given.right) >= 2 and len(given.wrong) >= 2 for given in ANSWERS.values())
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", EXERCISES)
 def test_right_answers_pass(name, device):
-    for source in (solution(name), ANSWERS[name].other):
-        result = verdict(name, source, device)
-        assert result.passed, result.message
+    for answer in (solution(name), *ANSWERS[name].right):
+        result = verdict(name, edited(name, answer), device)
+        assert result.passed, (answer, result.message)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", EXERCISES)
-def test_the_stub_fails(name):
-    result = verdict(name, in_notebooks()[name][2])
-    assert not result.passed and ANSWERS[name].stub in result.message
+def test_the_stub_fails(name, device):
+    assert_told(verdict(name, in_notebooks()[name][2], device), ANSWERS[name].stub)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [(name, message) for name in ANSWERS for message in ANSWERS[name].wrong]
+    ("name", "index"), [(name, i) for name in ANSWERS for i in range(len(ANSWERS[name].wrong))]
 )
-def test_a_wrong_answer_gets_its_message(name, message, monkeypatch):
-    if message == "it hangs":
+def test_a_wrong_answer_gets_its_measurement_and_its_own_cause_or_none(name, index, monkeypatch):
+    answer, *told = ANSWERS[name].wrong[index]
+    if "it hangs" in told[0]:
         monkeypatch.setattr(syncbn_ddp, "_PATIENCE", 3)
-    result = verdict(name, edited(name, ANSWERS[name].wrong[message]))
-    assert not result.passed and message in result.message
+    assert_told(verdict(name, edited(name, answer)), Told(*told))
+
+
+def test_a_fault_is_named_only_if_it_alone_matches_on_every_input():
+    def results(function):
+        return [function(x) for x in (2.0, 3.0)]
+
+    faults = {"you square.": lambda x: x * x, "you double.": lambda x: 2 * x}
+    assert matching_fault(results, lambda x: x + x, faults) == "That is what you get if you double."
+    assert matching_fault(results, lambda x: x + 2, faults) == ""
+    assert matching_fault(results, lambda x: 4 / (3 - x), faults) == ""
+    assert matching_fault(results, lambda x: x + x, faults | {"you add.": lambda x: x + x}) == ""
+
+
+def test_only_the_stubs_own_error_means_not_written():
+    def entropy(logits):
+        raise NotImplementedError("Could not run 'aten::entr'")
+
+    assert "Could not run" in check("entropy", entropy, "cpu").message
 
 
 @pytest.mark.parametrize("name", EXERCISES)
@@ -120,12 +105,6 @@ def test_an_error_is_quoted_as_text_and_help_stays_folded():
 def test_an_answer_written_for_a_gpu_passes_anywhere(name, changes):
     result = verdict(name, edited(name, changes), "cuda" if torch.cuda.is_available() else "cpu")
     assert result.passed, result.message
-
-
-def test_a_repair_that_leaves_train_mode_on_is_told_so():
-    assert "mode are kept" in verdict("repair", solution("repair")).message
-    careless = edited("repair", {"model.train(was_training)": "pass"})
-    assert "left it in train mode" in verdict("repair", careless).message
 
 
 def test_misuse_is_explained():

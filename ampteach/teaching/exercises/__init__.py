@@ -1,1 +1,1 @@
-"""The lessons' exercises. Each file holds one lesson's checkers, hints and solutions."""
+"""The lessons' exercises. A file named after a lesson holds its checkers, hints and solutions."""

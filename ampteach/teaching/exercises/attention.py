@@ -1,15 +1,25 @@
-"""Lesson 09: write a QK-norm that survives fp16, and attention that survives a hidden row."""
+"""Lesson 09: write a QK-norm that survives fp16, and attention with fully masked rows."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ampteach.teaching.exercises.exercise import Exercise, error, need, tensor
+from ampteach.teaching.exercises.exercise import Exercise
+from ampteach.teaching.exercises.judging import (
+    DTYPE_NAMES,
+    gradients_of,
+    matching_fault,
+    need,
+    need_close,
+    need_dtype,
+    tensor,
+)
+from ampteach.teaching.exercises.rms import TOLERANCE, exact_rms_norm, need_rms_norm, rows_of_size
 
-_TOLERANCE = 0.02
+_TOLERANCES = {torch.float32: 0.002, torch.float16: 0.01, torch.bfloat16: 0.04}
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -18,84 +28,99 @@ def rms_norm(x: Tensor) -> Tensor:
 
 
 def _examine_norm(answer: Any, device: torch.device) -> str:
-    sizes = torch.linspace(0.5, 2, 6)[:, None]
-    ordinary = (torch.randn(2, 6, 16) * sizes).to(device, torch.float16)
-
-    def called(x: Tensor) -> Tensor:
-        return tensor(answer(x.clone()), tuple(x.shape))
-
-    result, right = called(ordinary), rms_norm(ordinary)
-    need(
-        not error(4 * result, right) < _TOLERANCE,
-        "That gives each vector a length of 1. Its root mean square should be 1: take the mean "
-        "of the squares, not their sum.",
-    )
-    need(
-        error(result, right) < _TOLERANCE,
-        "Each vector along the last axis should be divided by its own root mean square.",
-    )
-    large = 1000 * ordinary
-    result = called(large)
-    need(
-        error(result, right) < _TOLERANCE,
-        f"For entries near 1,000 it returns {result.flatten()[0].item():g} in place of "
-        f"{right.flatten()[0].item():.2f}. Their squares pass 65,504 and become inf.",
-    )
-    need(
-        called(torch.zeros_like(ordinary)).isfinite().all(),
-        "A vector of zeros gives NaN. Add an epsilon under the root, in fp32.",
-    )
-    need(
-        result.dtype == torch.float16,
-        "The values are right, but they are fp32 and the values v are not. Cast back to x.dtype.",
-    )
-    return "Small, large and zero vectors all come out finite, and with the right size."
+    eps = 1e-30  # the reader may choose any that is small beside these sizes
+    need_rms_norm(answer, (1, 1000, 8000), eps, device)
+    for dtype, tolerance in ((torch.float32, TOLERANCE), (torch.bfloat16, 8 * TOLERANCE)):
+        x = rows_of_size(1, device, dtype).unflatten(-1, (2, 8))  # another head size
+        found = tensor(answer(x.clone()), x.shape)
+        what = f"For {DTYPE_NAMES[dtype]} vectors of 8 entries, the result"
+        need_close(found, exact_rms_norm(x, eps), tolerance, what)
+        need_dtype(found, dtype)
+    return "It is right for ordinary, large and zero vectors, and keeps the dtype."
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor) -> Tensor:
-    hidden = ~allowed.any(-1, keepdim=True)  # rows that may see nothing
+    fully_masked = ~allowed.any(-1, keepdim=True)  # rows that may attend to no key
     logits = q @ k.mT / math.sqrt(q.shape[-1])
-    weights = logits.masked_fill(~(allowed | hidden), -math.inf).softmax(-1)
-    return (weights @ v).masked_fill(hidden, 0)
+    weights = logits.masked_fill(~(allowed | fully_masked), -math.inf).softmax(-1)
+    return (weights @ v).masked_fill(fully_masked, 0)
+
+
+_ATTENTION_FAULTS = {
+    "the logits are not divided by the square root of the head size.": lambda q, k, v, allowed: (
+        attend(q * math.sqrt(q.shape[-1]), k, v, allowed)
+    ),
+    "the mask is not applied before the softmax.": lambda q, k, v, allowed: attend(
+        q, k, v, torch.ones_like(allowed)
+    ),
+}
+
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def _attention_inputs(device: torch.device) -> list[Inputs]:
+    causal = torch.ones(8, 8, dtype=torch.bool).tril()
+    padded = causal & (torch.arange(8) >= 2)  # rows 0 and 1 are fully masked
+    scattered = (torch.rand(6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    scattered[3], scattered[:, 1] = False, False  # a fully masked row, and another key left out
+    shapes = ((2, 8, 16), (2, 8, 16), (2, 3, 6, 4))
+    trials = []
+    for shape, allowed in zip(shapes, (causal, padded, scattered), strict=True):
+        q, k, v = torch.randn(3, *shape).to(device)
+        trials.append((q, k, v, allowed.to(device)))
+    return trials
 
 
 def _examine_attend(answer: Any, device: torch.device) -> str:
-    causal = torch.ones(8, 8, dtype=torch.bool, device=device).tril()
-    padded = causal & (torch.arange(8, device=device) >= 2)  # so rows 0 and 1 see nothing
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        for allowed in (causal, padded):
-            _try_mask(answer, allowed, dtype)
+    trials = _attention_inputs(device)
+
+    def ordinary_rows(function: Any) -> list[Tensor]:
+        return [function(*map(torch.clone, trial))[..., trial[3].any(-1), :] for trial in trials]
+
+    cause = partial(matching_fault, ordinary_rows, answer, _ATTENTION_FAULTS)
+    for dtype, tolerance in _TOLERANCES.items():
+        for *qkv, allowed in trials:
+            inputs = [x.to(dtype, copy=True).requires_grad_() for x in qkv]
+            found, saved = _attend_and_save(answer, inputs, allowed)
+            q, k, v = (x.double() for x in inputs)
+            right, ordinary = attend(q, k, v, allowed), allowed.any(-1)
+            where = f"In {DTYPE_NAMES[dtype]}"
+            for rows, name in ((ordinary, "the ordinary rows"), (~ordinary, "a fully masked row")):
+                what = f"{where}, the output of {name}"
+                need_close(found[..., rows, :], right[..., rows, :], tolerance, what, cause)
+            gradients = zip("qkv", *(gradients_of(y, inputs) for y in (found, right)), strict=True)
+            for name, gradient, true in gradients:
+                what = f"{where}, the output is right. The gradient of {name}"
+                need(
+                    not gradient.isnan().any(), f"{what} contains NaN.", partial(_saved_nan, saved)
+                )
+                need_close(gradient, true, tolerance, what)
+    return "Fully masked rows give 0. All else is right, gradients included, in all three dtypes."
+
+
+def _attend_and_save(
+    answer: Any, inputs: list[Tensor], allowed: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The answer's result, and what autograd saved for the backward pass."""
+    saved: list[Tensor] = []
+
+    def save(value: Tensor) -> Tensor:
+        saved.append(value.detach())
+        return saved[-1]
+
+    arguments = [x.clone() for x in (*inputs, allowed)]
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda value: value):
+        answer(*arguments)
+    # Called again without the hooks, which switch off autograd's check for in-place changes.
+    return tensor(answer(*(x.clone() for x in (*inputs, allowed))), inputs[0].shape), saved
+
+
+def _saved_nan(saved: list[Tensor]) -> str:
+    if not any(value.isnan().any() for value in saved):
+        return ""
     return (
-        "Hidden rows give 0 and the others are exact, with finite gradients, in all three dtypes."
-    )
-
-
-def _try_mask(answer: Any, allowed: Tensor, dtype: torch.dtype) -> None:
-    q, k, v = (torch.randn(2, 8, 16).to(allowed.device, dtype).requires_grad_() for _ in range(3))
-    result = tensor(answer(q, k, v, allowed.clone()), (2, 8, 16))
-    seeing = allowed.any(-1)
-    queries, keys, values = (x.detach().cpu().float() for x in (q[:, seeing], k, v))
-    right = F.scaled_dot_product_attention(queries, keys, values, allowed[seeing].cpu())
-    need(
-        error(result[:, seeing], right) < _TOLERANCE,
-        f"In {dtype} the rows that may see something are wrong. Each should be a softmax over "
-        "its allowed keys alone, of q·k divided by the root of the head's size.",
-    )
-    need(
-        result.isfinite().all(),
-        f"In {dtype} a row that may see nothing is NaN: all its logits are -inf, so its softmax "
-        "is 0 / 0. Multiplying by 0 afterwards does not remove a NaN.",
-    )
-    need(
-        not result[:, ~seeing].any(),
-        "A hidden row is finite, but it is not 0: it is a mix of values that it may not see.",
-    )
-    need(result.requires_grad, "The result has no gradient. Do not detach it.")
-    gradients = torch.autograd.grad(result.float().square().sum(), (q, k, v))
-    need(
-        all(gradient.isfinite().all() for gradient in gradients),
-        f"The output is right, but in {dtype} a gradient is NaN. The NaN is still made and only "
-        "covered up, so backward meets it. Keep it from being made.",
+        "The forward pass makes a NaN and covers it up, but autograd has saved that NaN for the "
+        "backward pass. Keep it from being made."
     )
 
 
@@ -104,17 +129,19 @@ EXERCISES = {
         _examine_norm,
         rms_norm,
         (
-            "What is 1,000 squared in fp16?",
-            "Cast to fp32 first, do everything there, and cast back at the end.",
+            "What is 1,000 squared in fp16? And what is 0 / 0?",
+            "Cast to fp32 first, add a small epsilon under the square root, and cast back to "
+            "x.dtype at the end.",
         ),
     ),
     "hidden_rows": Exercise(
         _examine_attend,
         attend,
         (
-            "allowed.any(-1, keepdim=True) tells you which rows may see something.",
-            "Let the hidden rows see every key, so that their softmax is finite. "
-            "Then set their output to 0 with masked_fill.",
+            "The softmax of a row that is all -inf is NaN. allowed.any(-1, keepdim=True) is False "
+            "for those rows.",
+            "Let the fully masked rows attend to every key, so that their softmax is finite. Then "
+            "set their output to 0 with masked_fill.",
         ),
     ),
 }

@@ -13,65 +13,22 @@ import torch
 
 from ampteach.precision.conditions import conditions
 from ampteach.precision.emulation import emulate_cuda
+from ampteach.teaching.exercises.judging import Mistake, need
 from ampteach.training.models import seeded
-
-
-class Mistake(Exception):
-    """What is still wrong with an answer, in words for the reader."""
-
-
-def need(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise Mistake(otherwise)
-
-
-def need_fp16(dtypes: set[torch.dtype]) -> None:
-    """`dtypes` are those that a layer under the answer's autocast returned."""
-    need(
-        torch.bfloat16 not in dtypes,
-        "That avoids the problem by leaving fp16 for bf16. Pass torch.float16 to torch.autocast.",
-    )
-    need(
-        dtypes <= {torch.float16},
-        "That avoids the problem by leaving fp16: the model ran in fp32. Keep the autocast, with "
-        "the type of the device that the model is on.",
-    )
-
-
-def tensor(result: object, shape: tuple[int, ...]) -> torch.Tensor:
-    """What an answer returned, once it is known to be a tensor of the right shape."""
-    if not isinstance(result, torch.Tensor):
-        raise Mistake(f"It should return a tensor, and it returned {type(result).__name__}.")
-    need(result.shape == shape, f"The result should have shape {shape}, not {tuple(result.shape)}.")
-    return result
-
-
-def number(result: Any) -> float:
-    """What an answer returned, once it is known to be one number."""
-    if isinstance(result, torch.Tensor) and result.numel() == 1:
-        return float(result.item())
-    need(hasattr(result, "__float__") and not getattr(result, "shape", ()), _not_a_number(result))
-    return float(result)
-
-
-def _not_a_number(result: object) -> str:
-    return f"It should return one number, and it returned {type(result).__name__}."
-
-
-def error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The relative difference; NaN if `found` is not finite, so that no comparison holds."""
-    difference = (found.double().cpu() - expected.double().cpu()).norm() / expected.norm().item()
-    return difference.item() if difference.isfinite() else float("nan")
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether an answer `passed`, and a `message`. In a notebook `hints` and `solution` unfold."""
+    """Whether an answer `passed`, and a `message`. In a notebook `hints` and `solution` unfold.
+
+    The message says what was measured. It ends with `cause`, which is empty unless one was tested.
+    """
 
     passed: bool
     message: str
     hints: tuple[str, ...]
     solution: str
+    cause: str = ""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -104,19 +61,16 @@ class Exercise:
     hints: tuple[str, ...]
 
     def check(self, answer: Any, device: torch.device) -> Verdict:
-        passed = False
+        passed, cause = False, ""
         try:
             need(callable(answer), "Pass the function or class itself, without calling it.")
             with conditions(device), as_on_a_gpu(device), seeded(0):
                 message, passed = self.examine(answer, device), True
         except Mistake as mistake:
-            message = str(mistake)
-        except NotImplementedError as raised:
-            unwritten = "It is not written: replace each NotImplementedError by your code."
-            message = _describe(raised) if "not implemented for" in str(raised) else unwritten
+            message, cause = str(mistake), mistake.cause
         except Exception as raised:
             message = _describe(raised)
-        return Verdict(passed, message, self.hints, _plain_source(self.solution))
+        return Verdict(passed, message, self.hints, _plain_source(self.solution), cause)
 
 
 def as_on_a_gpu(device: torch.device) -> AbstractContextManager[None]:
@@ -137,6 +91,8 @@ def _plain_source(solution: Callable[..., Any]) -> str:
 
 
 def _describe(raised: Exception) -> str:
+    if isinstance(raised, NotImplementedError) and not raised.args:  # torch's own have a text
+        return "It is not written yet: replace each NotImplementedError with your code."
     lines = [
         frame.line
         for frame, (live, _) in zip(

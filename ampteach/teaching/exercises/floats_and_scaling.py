@@ -1,18 +1,30 @@
-"""Lesson 01: write a loss scaler, and mend a step that accumulates and clips."""
+"""Lesson 01: write a loss scaler, and fix an update that accumulates and clips."""
 
+import math
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from ampteach.cases.scaler_habits import new_classifier
 from ampteach.precision.device import autocast
-from ampteach.teaching.exercises.exercise import Exercise, error, need, need_fp16, number
-from ampteach.training.data import fashion_batches
-from ampteach.training.record import all_finite
+from ampteach.teaching.exercises.exercise import Exercise
+from ampteach.teaching.exercises.judging import Mistake, need, number, same
+from ampteach.teaching.exercises.updates import UpdateCheck, plant
+from ampteach.training.data import Batch, fashion_batches
 
-_STEPS, _FIRST_SCALE, _INTERVAL = 200, 2.0**22, 25
+# Each run has a first scale, a growth interval, a number of steps, and the steps at which one entry
+# of one gradient is made non-finite. The second overflows by itself. The third sinks below 1.
+_RUNS: tuple[tuple[float, int, int, dict[int, float]], ...] = (
+    (2.0**8, 3, 26, {7: math.inf, 10: math.nan, 12: -math.inf, 13: math.inf}),
+    (2.0**21, 5, 18, {}),
+    (2.0, 4, 4, {0: math.inf, 1: math.nan}),
+)
+_EXACT = 1e-6  # dividing by a power of two does not round
 
 
 class MyScaler:
@@ -40,37 +52,85 @@ class MyScaler:
 
 
 def _examine_scaler(answer: Any, device: torch.device) -> str:
-    own = answer(_FIRST_SCALE, _INTERVAL)
-    stock = torch.amp.GradScaler(device.type, _FIRST_SCALE, growth_interval=_INTERVAL)
-    models = [new_classifier(device=device) for _ in range(2)]
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) for model in models]
-    for step, (images, labels) in enumerate(fashion_batches(_STEPS, device=device)):
-        if step == 110:  # an overflow in the middle of a run of good steps
-            images = images * 1e6
-        before = stock.get_scale()
-        for model, optimizer, scaler in zip(models, optimizers, (stock, own), strict=True):
-            optimizer.zero_grad()
-            with autocast(device, "fp16"):
-                loss = F.cross_entropy(model(images), labels)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        after, value = stock.get_scale(), number(own.value)
-        need(
-            all(map(torch.equal, models[0].parameters(), models[1].parameters())),
-            f"On step {step} a gradient was inf or NaN, so the update should have been skipped."
-            if after < before
-            else f"On step {step} your weights differ from GradScaler's. All gradients were "
-            "finite, so they should be divided by the scale, in place, and then applied.",
+    for scale, interval, steps, planted in _RUNS:
+        own = answer(scale, interval)
+        stock = torch.amp.GradScaler(device.type, scale, growth_interval=interval)
+        scaled = number(own.scale(torch.tensor(3.0, device=device)))
+        need(scaled == 3 * scale, f"At scale {scale:g}, scale() turns a loss of 3 into {scaled:g}.")
+        runs = [_Training(scaler, device) for scaler in (own, stock)]
+        in_a_row = 0
+        for step, batch in enumerate(fashion_batches(steps, device=device)):
+            before = stock.get_scale()
+            found, right = (run.step(batch, step, planted.get(step)) for run in runs)
+            after = stock.get_scale()
+            where = f"On step {step} of a run with growth_interval={interval}"
+            _need_same_update(found, right, before, where, planted.get(step))
+            in_a_row = in_a_row + 1 if after == before else 0
+            if after < before:
+                rule = "It halves the scale after a skipped update."
+            elif after > before:
+                rule = f"It doubles the scale after {interval} updates in a row."
+            else:
+                rule = f"It counts from 0 after each skip and each doubling, and is at {in_a_row}."
+            value = number(own.value)
+            need(
+                value == after,
+                f"{where}, your scale goes from {before:g} to {value:g}, and GradScaler's to "
+                f"{after:g}. {rule}",
+            )
+    steps = sum(run[2] for run in _RUNS)
+    return f"It has the same scale and applies the same gradients as GradScaler, in {steps} steps."
+
+
+class _Training:
+    """A classifier that is trained with one scaler. Its optimizer has two parameter groups."""
+
+    def __init__(self, scaler: Any, device: torch.device) -> None:
+        self.scaler, self.model = scaler, new_classifier(device=device)
+        self.weights = list(self.model.parameters())
+        groups = [{"params": self.weights[:2]}, {"params": self.weights[2:]}]
+        self.optimizer = torch.optim.SGD(groups, lr=0.05)
+        self.applied: list[Tensor] = []
+        self.optimizer.register_step_pre_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights)
+        self.applied.append(parameters_to_vector(gradients))
+
+    def step(self, batch: Batch, step: int, planted: float | None) -> list[Tensor]:
+        """The gradients that the optimizer got, at each call of its `step`."""
+        self.applied = []
+        self.optimizer.zero_grad()
+        with autocast(batch[0].device, "fp16"):
+            loss = F.cross_entropy(self.model(batch[0]), batch[1])
+        weight = self.weights[step % len(self.weights)]
+        spoil = partial(plant, value=planted or 0)
+        with weight.register_hook(spoil) if planted else nullcontext():
+            self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return self.applied
+
+
+def _need_same_update(
+    found: list[Tensor], right: list[Tensor], scale: float, where: str, planted: float | None
+) -> None:
+    if not right:
+        what = f"one entry of one gradient was {planted}" if planted else "the gradients overflowed"
+        need(not found, f"{where}, {what}. GradScaler skipped the update, and you applied it.")
+        return
+    need(
+        len(found) == 1,
+        f"{where}, all gradients were finite. The optimizer stepped {len(found)} times, and should "
+        "step once.",
+    )
+    if not same(found[0], right[0], _EXACT):
+        raise Mistake(
+            f"{where}, the gradients that you pass to the optimizer differ from GradScaler's.",
+            "Yours are still multiplied by the scale. Divide them by it, in place, before the step."
+            if same(found[0], scale * right[0], _EXACT)
+            else "",
         )
-        if after < before:
-            rule = "after a skip it is halved"
-        elif after > before:
-            rule = f"after {_INTERVAL} good steps in a row it doubles"
-        else:
-            rule = "it is too soon to change it. Start counting anew after a skip and a doubling"
-        need(value == after, f"After step {step} your scale is {value:g}, not {after:g}: {rule}.")
-    return f"The same scale and the same weights as GradScaler, on all {_STEPS} steps."
 
 
 def one_update(
@@ -87,64 +147,32 @@ def one_update(
     scaler.update()
 
 
-def _gradient(model: nn.Module) -> Tensor:
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+def _whole_loss(model: nn.Module, parts: list[Batch]) -> Tensor:
+    images, labels = (torch.cat(part) for part in zip(*parts, strict=True))
+    return F.cross_entropy(model(images), labels)
 
 
 def _examine_update(answer: Any, device: torch.device) -> str:
-    model, reference = new_classifier(device=device), new_classifier(device=device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that `reference` stays equal
-    scaler = torch.amp.GradScaler(device.type, 1024, growth_interval=1)
-    applied: list[Tensor] = []
-    optimizer.register_step_pre_hook(lambda *_: applied.append(_gradient(model)))
-    dtypes: set[torch.dtype] = set()
-    model.register_forward_hook(lambda module, inputs, logits: dtypes.add(logits.dtype))
-    ((images, labels),) = fashion_batches(1, device=device)
+    batches = [
+        list(zip(images.chunk(4), labels.chunk(4), strict=True))
+        for images, labels in fashion_batches(2, device=device)
+    ]
+    model = new_classifier(device=device)
+    model[2] = nn.Tanh()  # a ReLU that rounding switches off would change the gradient by a jump
+    wrong_losses = {
+        "the parts' losses are summed. Average them.": lambda model, parts: (
+            len(parts) * _whole_loss(model, parts)
+        ),
+        "only the last part's gradient is kept.": lambda model, parts: (
+            _whole_loss(model, parts[-1:]) / len(parts)
+        ),
+    }
 
-    def update(brightness: float) -> Tensor:
-        """Run the answer on four parts, and return the true gradient of the whole."""
-        applied.clear()
-        parts = list(zip((brightness * images).chunk(4), labels.chunk(4), strict=True))
+    def update(model: nn.Module, optimizer: Any, scheduler: Any, scaler: Any, parts: Any) -> None:
         answer(model, optimizer, scaler, parts)
-        reference.zero_grad()
-        F.cross_entropy(reference(brightness * images), labels).backward()
-        return _gradient(reference)
 
-    true = update(0.05)  # dim images: even four times this gradient needs no clipping
-    need_fp16(dtypes)
-    need(
-        len(applied) == 1, f"The optimizer stepped {len(applied)} times; four parts are one update."
-    )
-    ratio = (applied[0].norm() / true.norm()).item()
-    need(
-        not ratio < 0.05,
-        f"The applied gradient is {1 / max(ratio, 1e-30):,.0f} times too short. Was it clipped "
-        "while it was still scaled?",
-    )
-    need(
-        not 3.5 < ratio < 4.5,
-        "The applied gradient is four times too long: the parts' losses are summed, not averaged.",
-    )
-    need(error(applied[0], true) < 0.05, "The applied gradient is not that of the whole batch.")
-    need(scaler.get_scale() == 2048, "scaler.update() should be called once, after the step.")
-    scaler.set_growth_interval(1000)
-    true = update(5)
-    need(
-        len(applied) == 1 and error(applied[0], true / true.norm()) < 0.05,
-        f"A gradient of length {true.norm():.1f} should be clipped to length 1, once, as a whole.",
-    )
-    update(1e6)
-    need(
-        not applied and all_finite(model.parameters()),
-        "A batch that overflows should be skipped. Step through the scaler.",
-    )
-    need(scaler.get_scale() == 1024, "After an overflow the scale should halve, once.")
-    true = update(0.05)
-    need(
-        len(applied) == 1 and error(applied[0], true) < 0.05,
-        "The good batch after an overflow is lost too. Are the old gradients cleared?",
-    )
-    return "One update with the whole batch's gradient, clipped when long and skipped on overflow."
+    UpdateCheck(update, model, batches, _whole_loss, wrong_losses).examine(scheduled=False)
+    return "It applies the whole batch's gradient once, clips it to norm 1, and skips an overflow."
 
 
 EXERCISES = {
@@ -152,8 +180,9 @@ EXERCISES = {
         _examine_scaler,
         MyScaler,
         (
-            "grad /= self.value divides in place, and grad.isfinite().all() tests a gradient.",
-            "update needs to know what step found: keep it in an attribute, such as self.finite.",
+            "grad /= self.value divides in place. grad.isfinite().all() tests one gradient.",
+            "update() needs to know what step() found. Keep that in an attribute, such as "
+            "self.finite.",
         ),
     ),
     "one_update": Exercise(
@@ -161,7 +190,8 @@ EXERCISES = {
         one_update,
         (
             "Only the forward and backward passes belong inside the loop over the parts.",
-            "After it come unscale_, clipping, step and update. And four means add up to too much.",
+            "After the loop: unscale, clip, step, update. Also, the sum of four mean losses is "
+            "four times the mean loss of the whole batch.",
         ),
     ),
 }

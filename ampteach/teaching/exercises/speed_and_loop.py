@@ -1,39 +1,55 @@
-"""Lesson 11: time a step on a device that works behind Python's back, and mend a whole step."""
+"""Lesson 11: time a step on a device that works asynchronously, and fix a whole update."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ampteach.teaching.exercises.exercise import Exercise, error, need, need_fp16, number
+from ampteach.teaching.exercises.exercise import Exercise
+from ampteach.teaching.exercises.judging import need, number
+from ampteach.teaching.exercises.updates import UpdateCheck
 from ampteach.training.cipher import NO_TARGET, new_decoder, token_loss, uneven_batches
+from ampteach.training.data import Batch
 
-_STEP, _LAUNCH, _FIRST_STEP = 0.030, 0.001, 2.0  # the simulated GPU's seconds
-_TOLERANCE = 0.05
-_FITS, _OVERFLOWS = 1024, 2.0**40  # loss scales
+_STEP_TIMES = (0.030, 0.0047, 0.41)  # seconds, on three simulated GPUs
+_LAUNCH = 0.01  # the part of a step's time that Python needs to launch it
+_TOLERANCE = 0.02
 
 
+@dataclass
 class _SimulatedGpu:
-    """A step returns at once and joins a queue. The first one takes far longer."""
+    """A step returns at once and joins a queue. The first one also pays for starting up."""
 
-    def __init__(self) -> None:
-        self.now, self.busy_until, self.steps = 0.0, 0.0, 0
-        self.readings: list[tuple[int, bool]] = []  # steps launched, and whether all had ended
+    step_time: float
+    start_up: float = 2.0
+    asynchronous: bool = True
+    now: float = 5000.0
+    busy_until: float = 0.0
+    steps: int = 0
+    readings: list[tuple[int, bool]] = field(default_factory=list)  # steps so far; whether busy
 
     def step(self) -> None:
-        self.now += _LAUNCH
-        self.busy_until = max(self.busy_until, self.now) + (_STEP if self.steps else _FIRST_STEP)
+        self.now += _LAUNCH * self.step_time
+        work = self.step_time + (0 if self.steps else self.start_up)
+        self.busy_until = max(self.busy_until, self.now) + work
         self.steps += 1
+        if not self.asynchronous:
+            self.synchronize()
 
     def synchronize(self) -> None:
         self.now = max(self.now, self.busy_until)
 
     def clock(self) -> float:
-        self.readings.append((self.steps, self.now >= self.busy_until))
+        self.readings.append((self.steps, self.now < self.busy_until))
         return self.now
+
+    def time(self, answer: Any) -> float:
+        return number(answer(self.step, self.synchronize, self.clock))
 
 
 def seconds_per_step(step: Callable, synchronize: Callable, clock: Callable) -> float:
@@ -48,21 +64,48 @@ def seconds_per_step(step: Callable, synchronize: Callable, clock: Callable) -> 
 
 
 def _examine_timing(answer: Any, device: torch.device) -> str:
-    gpu = _SimulatedGpu()
-    seconds = number(answer(gpu.step, gpu.synchronize, gpu.clock))
-    need(gpu.steps and len(gpu.readings) > 1, "Read clock() before and after some calls of step().")
-    if not math.isclose(seconds, _STEP, rel_tol=_TOLERANCE):
-        found = f"You measure {1e3 * seconds:,.0f} ms, and a step takes {1e3 * _STEP:.0f}."
-        (warm_up, idle_before), (_, idle_after) = gpu.readings[0], gpu.readings[-1]
+    for step_time in _STEP_TIMES:
+        gpu = _SimulatedGpu(step_time)
+        seconds = gpu.time(answer)
         need(
-            idle_after,
-            f"{found} The GPU was still working when you stopped the clock, so you timed how "
-            "long Python takes to hand the work over.",
+            gpu.steps and len(gpu.readings) > 1,
+            f"It calls step() {gpu.steps} times and clock() {len(gpu.readings)} times. Read the "
+            "clock before and after some steps.",
         )
-        need(warm_up, f"{found} You timed the very first step, which also pays for starting up.")
-        need(idle_before, f"{found} The warm-up was still running when you started the clock.")
-        need(False, f"{found} Divide by the number of steps between the two readings.")
-    return f"A step takes {1e3 * _STEP:.0f} ms, of which Python sees {1e3 * _LAUNCH:.0f}."
+        need(
+            math.isclose(seconds, step_time, rel_tol=_TOLERANCE),
+            f"A step takes {step_time:g} seconds, and your function returns {seconds:.3g}.",
+            partial(_why_mistimed, answer, gpu),
+        )
+    return "It measures the GPU's time for a step, without the start-up."
+
+
+def _why_mistimed(answer: Any, gpu: _SimulatedGpu) -> str:
+    """Runs the answer on GPUs that lack the start-up, the queue, or both."""
+
+    def gives(factor: float, **simpler: Any) -> bool:
+        return all(
+            math.isclose(_SimulatedGpu(t, **simpler).time(answer), factor * t, rel_tol=_TOLERANCE)
+            for t in _STEP_TIMES
+        )
+
+    (warm_up, busy_at_start), (steps, busy_at_end) = gpu.readings[0], gpu.readings[-1]
+    plain = partial(gives, start_up=0, asynchronous=False)
+    if not plain(1):
+        if plain(1000) and steps - warm_up != 1000:
+            return "Your result is in milliseconds. Return seconds."
+        if steps - warm_up > 1 and steps - warm_up != 1000 and plain(steps - warm_up):
+            return f"You return the time of {steps - warm_up} steps. Divide by their number."
+        return ""
+    if busy_at_end and not gives(1, start_up=0):
+        return "The GPU is still working when you stop the clock. Wait for it first."
+    if not warm_up and not gives(1, asynchronous=False):
+        return "You time the very first step, which also pays for starting up."
+    if busy_at_start:
+        return (
+            "The GPU is still working on the warm-up when you start the clock. Wait for it first."
+        )
+    return ""
 
 
 def my_update(
@@ -87,60 +130,37 @@ def my_update(
     optimizer.zero_grad()
 
 
-def _flat(model: nn.Module) -> Tensor:
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
-
-
-def _true_change(model: nn.Module, micro_batches: list, lr: float) -> Tensor:
-    """The whole batch's clipped SGD step, in fp32."""
+def _whole_loss(model: nn.Module, micro_batches: list[Batch]) -> Tensor:
     tokens, targets = (torch.cat(part) for part in zip(*micro_batches, strict=True))
-    gradients = torch.autograd.grad(token_loss(model(tokens), targets), list(model.parameters()))
-    change = -lr * nn.utils.parameters_to_vector(gradients)
-    return change / max(1, change.norm().item() / lr)
+    return token_loss(model(tokens), targets)
+
+
+def _mean_of_means(model: nn.Module, micro_batches: list[Batch]) -> Tensor:
+    return torch.stack([_whole_loss(model, [batch]) for batch in micro_batches]).mean()
+
+
+def _mean_of_sums(model: nn.Module, micro_batches: list[Batch]) -> Tensor:
+    count = sum(int((targets != NO_TARGET).sum()) for _, targets in micro_batches)
+    return _whole_loss(model, micro_batches) * count / len(micro_batches)
+
+
+_WRONG_LOSSES = {
+    "you average the micro-batches' mean losses. They have different numbers of targets, and "
+    "every target should count the same.": _mean_of_means,
+    "the summed loss is divided by the number of micro-batches. Divide it by the number of "
+    "targets.": _mean_of_sums,
+}
 
 
 def _examine_update(answer: Any, device: torch.device) -> str:
-    lr, model = 0.1, new_decoder(device=device)
-    model.head.weight.detach().mul_(4)  # so that the gradient is long enough to be clipped
-    optimizer = torch.optim.SGD(model.parameters(), lr)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
-    micro_batches = uneven_batches(0, device=device)
-    dtypes: set[torch.dtype] = set()
-
-    def change_at(scale: float) -> tuple[Tensor, float]:
-        """What the answer does to the weights, and the scale that it leaves."""
-        before, scaler = _flat(model), torch.amp.GradScaler(device.type, scale)
-        with model.head.register_forward_hook(lambda *call: dtypes.add(call[-1].dtype)):
-            answer(model, optimizer, scheduler, scaler, micro_batches)
-        return _flat(model) - before, scaler.get_scale()
-
-    clipped = _true_change(model, micro_batches, lr)
-    change, _ = change_at(_FITS)
-    need(change.any(), "The weights did not change.")
-    need_fp16(dtypes)
-    need(
-        change.norm() > 0.1 * clipped.norm(),
-        f"The update is {clipped.norm() / change.norm():,.0f} times too short. Gradients that "
-        "are clipped while still scaled are divided by the scale afterwards.",
+    first, second = (uneven_batches(step, device=device) for step in (0, 1))
+    batches = [first, [second[1], first[1], second[0]]]
+    model = new_decoder(device=device)
+    UpdateCheck(answer, model, batches, _whole_loss, _WRONG_LOSSES).examine(scheduled=True)
+    return (
+        "It applies the whole batch's gradient, clipped to norm 1. An overflow changes only the "
+        "scale."
     )
-    need(change.norm() < 1.1 * clipped.norm(), "The gradient was not clipped to length 1.")
-    counts = " and ".join(str(int((t != NO_TARGET).sum())) for _, t in micro_batches)
-    need(
-        error(change, clipped) < _TOLERANCE,
-        f"The update is {error(change, clipped):.0%} off that of the whole batch. The "
-        f"micro-batches have {counts} targets, and every target should count alike.",
-    )
-    need(scheduler.last_epoch == 1, f"The scheduler took {scheduler.last_epoch} steps in 1 update.")
-    change, scale = change_at(_OVERFLOWS)
-    need(not change.any(), "An update whose gradients overflowed was applied.")
-    need(scale < _OVERFLOWS, "After an overflow the scale stays: call scaler.update().")
-    need(
-        scheduler.last_epoch == 1,
-        "The update is right now. But when the scaler skips one, the scheduler still moves on.",
-    )
-    change, _ = change_at(_FITS)
-    need(change.any(), "The gradients of a skipped update spoil the next one too: clear them.")
-    return "The update is the whole batch's and is clipped at its true size. A skip moves nothing."
 
 
 EXERCISES = {
@@ -148,17 +168,18 @@ EXERCISES = {
         _examine_timing,
         seconds_per_step,
         (
-            "step() returns before its work is done. synchronize() waits for all of it.",
-            "Run a few steps first. Then wait before each of the two readings of the clock.",
+            "step() returns before its work is done. synchronize() waits for all of that work.",
+            "Run a few steps first, as a warm-up. Then synchronize before each of the two "
+            "readings of the clock.",
         ),
     ),
     "mend_the_update": Exercise(
         _examine_update,
         my_update,
         (
-            "Look at what each micro-batch's loss is divided by, at what the gradients are when "
-            "they are clipped, and at when the scheduler steps.",
-            "clip_grad_norm_ returns the gradient's length, which is not finite on a skipped step.",
+            "Ask three questions. What is each micro-batch's loss divided by? Are the gradients "
+            "still scaled when they are clipped? When does the scheduler step?",
+            "clip_grad_norm_ returns the gradient norm, which is inf or NaN on a skipped step.",
         ),
     ),
 }

@@ -1,15 +1,30 @@
 """Lesson 06: a mean over all ranks' labels, and statistics pooled over ranks."""
 
+import math
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampteach.teaching.exercises.exercise import Exercise, Mistake, as_on_a_gpu, error, need, tensor
+from ampteach.teaching.exercises.exercise import Exercise, as_on_a_gpu
+from ampteach.teaching.exercises.judging import (
+    Mistake,
+    matching_fault,
+    need,
+    need_close,
+    number,
+    pair,
+)
 from ampteach.training.ranks import RankError, on_ranks
 
 _PATIENCE = 10  # seconds
+_TOLERANCE = 1e-3
+
+Counts = tuple[int, int]  # of labelled pixels, on each rank
+_BOTH_LABELLED = ((100, 100), (256, 5), (30, 90))
+_SOME_EMPTY = ((256, 0), (0, 1), (0, 0))
 
 
 def masked_mean(losses: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -23,45 +38,64 @@ def _on_a_rank(
 ) -> tuple[Any, Tensor | None]:
     own = losses[rank].to(device).requires_grad_()
     with as_on_a_gpu(device):
-        result = answer(own, masks[rank].to(device))
-    if isinstance(result, Tensor) and result.requires_grad and result.ndim == 0:
+        result = answer(own.clone(), masks[rank].to(device))
+    if isinstance(result, Tensor) and result.requires_grad and result.numel() == 1:
         result.backward()
     return result.detach() if isinstance(result, Tensor) else result, own.grad
 
 
+def _masks(counts: Counts) -> Tensor:
+    return (torch.arange(256) < torch.tensor(counts)[:, None]).view(2, 16, 16)
+
+
+def _case(counts: Counts) -> str:
+    return f"When rank 0 has {counts[0]} labelled pixels and rank 1 has {counts[1]}"
+
+
+def _joined_gradient(counts: Counts) -> Tensor:
+    return _masks(counts) / max(sum(counts), 1)
+
+
+_MEAN_FAULTS = {
+    "each rank takes the mean of its own pixels. Divide by the count of all ranks.": lambda c: (
+        _masks(c) / torch.tensor(c).view(2, 1, 1) / 2
+    ),
+    "you do not multiply by the number of ranks. DDP divides the gradients by it.": lambda c: (
+        _joined_gradient(c) / 2
+    ),
+}
+
+
 def _examine_mean(answer: Any, device: torch.device) -> str:
     losses = 1 + torch.rand(2, 16, 16)
-    for counts in ((100, 100), (256, 5), (256, 0), (0, 0)):
-        masks = (torch.arange(256) < torch.tensor(counts)[:, None]).view(2, 16, 16)
-        case = f"With {counts[0]} labelled pixels on one rank and {counts[1]} on the other"
+
+    @cache
+    def averaged_gradient(counts: Counts) -> Tensor:
+        case, masks = _case(counts), _masks(counts)
         try:
             found = on_ranks(_on_a_rank, answer, losses, masks, device=device, timeout=_PATIENCE)
         except RankError as raised:
-            if "no answer" in str(raised):
-                raise Mistake(f"{case}, it hangs. Every rank must make every all-reduce.") from None
+            if str(raised).startswith("no answer"):
+                raise Mistake(f"{case}, it hangs: {str(raised).partition('. ')[0]}.") from None
             raise Mistake(f"{case}, {raised}") from None
-        values = torch.stack([tensor(value, ()) for value, _ in found])
-        need(values.isfinite().all(), f"{case}, the loss is not finite.")
-        gradients = [gradient for _, gradient in found]
-        need(
-            None not in gradients, f"{case}, a rank's loss has no gradient; DDP would wait for it."
-        )
-        averaged = torch.stack(gradients) / 2  # as DDP does
-        need(averaged.isfinite().all(), f"{case}, the loss is finite and its gradient is not.")
-        if not masks.any():
-            need(not averaged.any(), f"{case}, the gradient should be 0.")
-            continue
-        right = masks / masks.sum()
-        need(
-            not error(2 * averaged, right) < 1e-3,
-            "The gradient is half of what one rank would give, since DDP averages over the ranks.",
-        )
-        need(not averaged[~masks].any(), f"{case}, ignored pixels get a gradient.")
-        need(
-            error(averaged, right) < 1e-3,
-            f"{case}, the pixels do not all count as they would on one rank. "
-            "Divide by the count of all ranks.",
-        )
+        for rank, (result, gradient) in enumerate(found):
+            loss = number(result)
+            need(math.isfinite(loss), f"{case}, the loss of rank {rank} is {loss}.")
+            need(any(counts) or loss == 0, f"{case}, the loss should be 0, and is {loss:g}.")
+            need(
+                gradient is not None,
+                f"{case}, the loss of rank {rank} has no gradient. Under DDP, every rank must "
+                "run its backward pass.",
+            )
+        return torch.stack([gradient for _, gradient in found]) / 2  # as DDP does
+
+    def results(function: Any) -> list[Tensor]:
+        return [function(counts) for counts in _BOTH_LABELLED]
+
+    cause = partial(matching_fault, results, averaged_gradient, _MEAN_FAULTS)
+    for counts in _BOTH_LABELLED + _SOME_EMPTY:
+        what = f"{_case(counts)}, the gradient after DDP's average"
+        need_close(averaged_gradient(counts), _joined_gradient(counts), _TOLERANCE, what, cause)
     return "On two real ranks it gives the gradient of the joined batch, even with empty crops."
 
 
@@ -73,37 +107,67 @@ def pool(
     return mean, (shares * (variances + (means - mean) ** 2)).sum()
 
 
+# Each rank's count, mean and variance.
+_EQUAL_COUNTS = ([[64, 64], [0, 3], [1, 2]], [[4, 4, 4], [-1, 2, 3.5], [0.5, 3, 1]])
+_UNEQUAL_COUNTS = ([[256, 5], [1, 4], [2, 0.5]], [[3, 40, 7, 1], [-2, 1, 5, 9], [4, 1, 2, 0]])
+_LARGE_MEAN = 20_000
+
+_MEAN_POOLING_FAULTS = {
+    "every rank counts the same. Weight each rank by its count.": lambda n, m, v: (m.mean(), None)
+}
+_VARIANCE_POOLING_FAULTS = {
+    "you only average the ranks' variances. The spread of their means adds variance too.": (
+        lambda n, m, v: (None, v.mean())
+    ),
+    "you divide by n - 1. The variance that is asked for divides by n.": lambda n, m, v: (
+        None,
+        pool(n, m, v)[1] * n.sum() / (n.sum() - 1),
+    ),
+}
+
+
 def _examine_pool(answer: Any, device: torch.device) -> str:
-    trials = (
-        ((64, 64), (0, 3), "The ranks' means differ here, and that spread is variance too."),
-        ((256, 5), (1, 4), "The ranks have 256 and 5 values here. Weight each by its count."),
-        (
-            (256, 100),
-            (20_000, 20_001),
-            "The mean is 20,000 here, and fp32 loses the variance when two large squares are "
-            "subtracted. Subtract the means first.",
-        ),
-    )
-    for sizes, centres, why in trials:
-        parts = [c + torch.randn(n).double() for n, c in zip(sizes, centres, strict=True)]
-        rows = [[len(x), x.mean().item(), x.var(correction=0).item()] for x in parts]
-        result = answer(*torch.tensor(rows, device=device).T)
-        need(
-            isinstance(result, tuple | list) and len(result) == 2,
-            "It should return two tensors: the mean and the variance.",
-        )
-        whole = torch.cat(parts)
-        need(
-            not error(tensor(result[1], ()), whole.var()) < 1e-3,
-            "That variance is divided by n - 1. BatchNorm normalises with the plain mean, over n.",
-        )
-        rights = whole.mean(), whole.var(correction=0)
-        for name, found, right in zip(("mean", "variance"), result, rights, strict=True):
+    def pooled(function: Any, rows: Any, which: int, shift: float = 0) -> float:
+        counts, means, variances = torch.tensor(rows, dtype=torch.float32, device=device)
+        result = function(counts.clone(), means + shift, variances.clone())
+        return number(pair(result, "the mean and the variance")[which])
+
+    def cause(which: int, trials: Any, faults: dict[str, Any]) -> str:
+        return matching_fault(lambda f: [pooled(f, rows, which) for rows in trials], answer, faults)
+
+    causes = {
+        "mean": partial(cause, 0, _UNEQUAL_COUNTS, _MEAN_POOLING_FAULTS),
+        "variance": partial(cause, 1, _EQUAL_COUNTS, _VARIANCE_POOLING_FAULTS),
+    }
+    for rows in _EQUAL_COUNTS + _UNEQUAL_COUNTS:
+        for which, name in enumerate(causes):
+            found, right = (pooled(f, rows, which) for f in (answer, pool))
             need(
-                error(tensor(found, ()), right) < 0.005,
-                f"The {name} is {found:.4g}, and should be {right:.4g}. {why}",
+                math.isclose(found, right, rel_tol=_TOLERANCE),
+                f"With counts {rows[0]}, means {rows[1]} and variances {rows[2]}, the {name} "
+                f"should be {right:.4g}. Yours is {found:.4g}.",
+                causes[name],
             )
-    return "Those are the statistics of the joined batch, even around a mean of 20,000."
+    for rows in _UNEQUAL_COUNTS:
+        found, right = pooled(answer, rows, 1, _LARGE_MEAN), pooled(pool, rows, 1)
+        need(
+            math.isclose(found, right, rel_tol=10 * _TOLERANCE),
+            f"It is right for small means. But when {_LARGE_MEAN:,} is added to every mean, the "
+            f"variance should stay {right:.4g}, and yours becomes {found:.4g}.",
+            partial(_lost_in_fp32, answer, rows, right, device),
+        )
+    return f"Those are the statistics of the joined batch, even around a mean of {_LARGE_MEAN:,}."
+
+
+def _lost_in_fp32(answer: Any, rows: Any, right: float, device: torch.device) -> str:
+    counts, means, variances = torch.tensor(rows, dtype=torch.float64, device=device)
+    try:
+        found = number(answer(counts, means + _LARGE_MEAN, variances)[1])
+    except RuntimeError:  # it mixes the arguments with fp32 tensors of its own
+        return ""
+    if not math.isclose(found, right, rel_tol=_TOLERANCE):
+        return ""
+    return "With fp64 arguments it is right, so the error comes from rounding in fp32."
 
 
 EXERCISES = {
@@ -111,18 +175,19 @@ EXERCISES = {
         _examine_mean,
         masked_mean,
         (
-            "dist.all_reduce(count) replaces a tensor by its sum over the ranks. Reduce only the "
-            "count: DDP takes care of the gradients.",
-            "DDP divides by dist.get_world_size(), so multiply by it. Even the total can be 0.",
+            "dist.all_reduce(count) replaces a tensor with its sum over the ranks. Every rank must "
+            "call it, even one with no labels, or the others wait for ever.",
+            "Reduce only the count, since DDP reduces the gradients. DDP also divides them by "
+            "dist.get_world_size(), so multiply by that. The total count can be 0.",
         ),
     ),
     "pool": Exercise(
         _examine_pool,
         pool,
         (
-            "The mean is that of the means, weighted by the counts.",
-            "Around that mean, a rank's values spread by their own variance plus the square of "
-            "the distance between the two means.",
+            "The mean is the average of the ranks' means, weighted by their counts.",
+            "Each rank contributes its own variance, plus the squared distance from its mean to "
+            "the overall mean. Subtract the means before you square, or fp32 loses the result.",
         ),
     ),
 }
