@@ -48,11 +48,30 @@ def test_moving_the_scaler_out_of_the_loop():
 
 
 @pytest.mark.slow
-def test_mending_some_mysteries_gives_no_answer_away():
+def test_solving_some_mysteries_gives_no_answer_away():
     book = read("07_your_own_model")
     answers = re.findall(r"Replace `(.+?)` by `(.+?)`", "".join(c.source for c in book.cells))
     for old, new in answers[:3]:
         edit(book, old, new)
     shown = run_all(book)
-    assert re.findall(r"Mystery (\d+) still has", shown) == ["1", "2", "3"]
-    assert "nothing is applied" not in shown and "optimizer_nan" not in shown
+    assert re.findall(r"(\d) +✓ Solved", shown) == ["1", "2", "3"] and "solved 3 of 9" in shown
+    assert "no longer holds" not in shown
+    assert "every update is skipped" not in shown and "optimizer_nan" not in shown
+
+
+@pytest.mark.slow
+def test_a_pasted_script_leaves_the_names_of_the_lesson_alone():
+    book = read("07_your_own_model")
+    code = [cell for cell in book.cells if cell.cell_type == "code"]
+    (own,) = [cell for cell in code if "redirect=True" in cell.source]
+    assert 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")' in own.source
+    edit(
+        book,
+        "        optimizer = torch.optim.SGD(",
+        "        train = randn = optimizer = torch.optim.SGD(",
+    )
+    mystery = next(cell for cell in code if "run, report_3 =" in cell.source)
+    exercise = next(cell for cell in code if "lesson.check(" in cell.source)
+    book.cells = [*code[:3], own, mystery, exercise]
+    shown = run_all(book)
+    assert "20 of 20 updates" in shown and "from step 15" in shown and "Not yet" in shown

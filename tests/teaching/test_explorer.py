@@ -76,6 +76,7 @@ def test_the_limits_that_a_box_states_are_its_real_ones(name):
             continue
         control.box.value = "1e30"
         limits = re.search(r"must be from (\S+) to (\S+), got", control.caption.value).groups()
+        control.show(control.value)  # clears the refusal
         for limit in limits:
             control.box.value = limit
             assert "alert" not in control.caption.value and shown(explorer)
