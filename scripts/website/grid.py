@@ -29,7 +29,7 @@ def grid(case: Case, suggestions: Sequence[str]) -> list[Point]:
 
     # A reader who does not press Reset takes one suggestion's settings into the next.
     carried = [
-        _product(case, earlier | later)
+        _product(case, {**earlier, **later})
         for (earlier, later), text in zip(itertools.pairwise(asked), suggestions[1:], strict=True)
         if not text.startswith("Reset")
     ]

@@ -56,7 +56,7 @@ class CustomBackward(Check):
             if kinds.count(kind) <= NODES_OF_A_KIND and not kind.__module__.startswith("torch."):
                 number = private.node_number(node)
                 hook = partial(self._after_node, kind, number, scaler.get_scale())
-                self._hooks.append(node.register_hook(hook))
+                self._hooks.append(node.register_hook(hook))  # type: ignore[attr-defined]
 
     @at_once(BackwardDone)
     def report(self, event: BackwardDone) -> Iterator[Fault]:
