@@ -50,7 +50,7 @@ from ampteach import Comparison, FaultFound, Finding, Report, fixes
 model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.full((2, 4), 1e3)
 nn.init.constant_(model[0].weight, 100)
 with ampteach.emulate_cuda():
-    comparison = ampteach.compare(model, lambda model: model(x))
+    comparison = ampteach.compare(model, lambda model: model(x), dtype=torch.float16)
     assert isinstance(comparison, Comparison) and isinstance(comparison.findings[0], Finding)
     assert "overflow" in str(comparison)
     try:

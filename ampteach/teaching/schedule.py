@@ -57,9 +57,9 @@ def plot_warm_up(logs: Mapping[str, Log], title: str, steps: int = 35) -> Pictur
         axes.annotate(
             f"first update,\nat learning rate {rate:.2g}",
             (first, rate),
-            (0.56, 0.25),
+            (0.56, 0.15),
             textcoords="axes fraction",
-            arrowprops={"arrowstyle": "->", "color": style.GREY, "shrinkB": 5},
+            arrowprops={"arrowstyle": "->", "color": style.GREY, "relpos": (0, 0.5)},
         )
         sentences.append(f"{label}: the first update is step {first}, at learning rate {rate:.2g}.")
     panels[0].set(ylabel="learning rate", ylim=(0, None))
