@@ -11,7 +11,7 @@ from ampteach.errors import unknown
 from ampteach.teaching.tables import Table
 
 
-def recorded(case: str, rows: Mapping[str, str]) -> Table:
+def recorded(case: str, rows: Mapping[str, str], size: str = "small") -> Table:
     """One row for each of `rows`, which maps a label to the name of one of the case's claims.
 
     A name such as "lbfgs/fixed_fits" takes the claim from another case. Nothing is trained.
@@ -21,21 +21,23 @@ def recorded(case: str, rows: Mapping[str, str]) -> Table:
     devices: dict[str, None] = {}
     for label, name in rows.items():
         own_case, _, own_name = name.rpartition("/")
-        key = ("small", own_case or case, own_name)
-        claim = _claim(*key[1:])
+        key = (size, own_case or case, own_name)
+        claim = _claim(*key)
         current = [r for r in available if key in r.claims and r.claims[key].is_about(claim)]
         lines.append([label])
         for on_gpu in (False, True):
             record = next((record for record in current if record.is_gpu == on_gpu), None)
             lines[-1].append("not run" if record is None else _spread(record.claims[key], claim))
             if record is not None:
-                devices[f"{len(record.claims[key].figures)} seeds on {record.device}"] = None
+                entry = record.claims[key]
+                set_up = f", at {entry.set_up}" if entry.set_up else ""
+                devices[f"{len(entry.figures)} seeds on {record.device}{set_up}"] = None
     note = f"Recorded, not run now. The median (lowest to highest) of {', and of '.join(devices)}."
     return Table(["", "on a CPU", "on a GPU"], lines, note if devices else "")
 
 
-def _claim(case: str, name: str) -> Claim:
-    claims = {claim.name: claim for claim in cases.find(case).claims}
+def _claim(size: str, case: str, name: str) -> Claim:
+    claims = {claim.name: claim for claim in cases.find(case, size).claims}
     if name not in claims:
         raise unknown(f"{case} claim", name, claims)
     return claims[name]

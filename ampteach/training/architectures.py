@@ -8,7 +8,7 @@ from torchvision.models.segmentation.fcn import FCNHead
 from torchvision.ops import FrozenBatchNorm2d
 
 from ampteach.training.models import conv_bn_relu, named
-from ampteach.training.weights import load_pretrained
+from ampteach.training.weights import load_one_of, load_pretrained
 
 
 class ImageNetInput(nn.Module):
@@ -98,16 +98,42 @@ class AlexNet(nn.Module):
         return self.net.classifier(self.net.avgpool(x).flatten(1)), features[2:]
 
 
-def vgg19_features(weights: str | None) -> nn.Sequential:
-    """A frozen VGG19 up to conv5_4, before its ReLU."""
+class VGGFeatures(nn.Module):
+    """A frozen VGG19, or a VGG16 if that is what `weights` holds.
+
+    Returns the output of the last convolution in each of the five stages, before its ReLU.
+    """
+
+    def __init__(self, weights: str | None) -> None:
+        super().__init__()
+        if weights is None:
+            layers: nn.Module = _empty_vgg("vgg19")
+            for layer in layers.children():
+                if isinstance(layer, nn.Conv2d):  # as torchvision initialises it
+                    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+                    nn.init.zeros_(layer.get_parameter("bias"))
+        else:
+            layers = load_one_of({name: _empty_vgg(name) for name in ("vgg19", "vgg16")}, weights)
+        self.input, self.layers = ImageNetInput(), layers.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x, features = self.input(images), []
+        for layer in self.layers.children():
+            if isinstance(layer, nn.ReLU):
+                before_relu, x = x, x.relu()  # torchvision's own ReLU would overwrite its input
+            elif isinstance(layer, nn.MaxPool2d):
+                features.append(before_relu)
+                x = layer(x)
+            else:
+                x = layer(x)
+        return [*features, x]
+
+
+def _empty_vgg(architecture: str) -> nn.Sequential:
+    """The feature layers without the last ReLU and pooling. Their weights are uninitialised."""
     with torch.device("meta"):  # the classifier's 124 million weights are never needed
-        layers = models.vgg19(init_weights=False).features[:35]
-    for layer in layers.to_empty(device="cpu"):
-        if isinstance(layer, nn.Conv2d):  # as torchvision initialises it
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-            nn.init.zeros_(layer.get_parameter("bias"))
-    load_pretrained(layers, "vgg19", weights)
-    return named(input=ImageNetInput(), layers=layers).requires_grad_(False)
+        layers = models.get_model(architecture, init_weights=False).features[:-2]
+    return layers.to_empty(device="cpu")
 
 
 class CompactUpscaler(nn.Module):

@@ -21,13 +21,49 @@ def load_pretrained(module: nn.Module, architecture: str, source: str | None) ->
 
     The checkpoint may hold more than the module, under any prefix, as a detector holds its ResNet.
     """
-    if source is None:
-        return
-    state = {k: v for k, v in _read(architecture, source).items() if not k.endswith(_COUNTER)}
+    if source is not None:
+        load_one_of({architecture: module}, source)
+
+
+def load_one_of(modules: Mapping[str, nn.Module], source: str) -> nn.Module:
+    """Fill and return the one of `modules`, keyed by architecture, whose weights `source` holds.
+
+    The source "torchvision" gives the weights of the first.
+    """
+    first_name, first_module = next(iter(modules.items()))
+    state = {k: v for k, v in _read(first_name, source).items() if not k.endswith(_COUNTER)}
+    matches = [
+        (name, prefix, weights)
+        for name, module in modules.items()
+        for prefix, weights in _matches(module, state)
+    ]
+    wanted = " or ".join(modules)
+    if not matches:
+        raise UsageError(
+            f"{source} holds no {wanted} with torchvision's layer names, such as "
+            f"{next(iter(first_module.state_dict()))}; name weights for that architecture"
+        )
+    name, _, weights = matches[0]
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise UsageError(f"the weights in {source} are not all finite; name others")
+    for other_name, _, other in matches[1:]:
+        if other_name != name or any(not torch.equal(other[k], weights[k]) for k in weights):
+            places = " and ".join(repr(prefix.rstrip(".")) for _, prefix, _ in matches)
+            raise UsageError(
+                f"{source} holds different weights for a {wanted} under {places}; "
+                "save the one that you mean in a file of its own"
+            )
+    modules[name].load_state_dict(modules[name].state_dict() | weights)
+    return modules[name]
+
+
+def _matches(
+    module: nn.Module, state: Mapping[str, Tensor]
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each prefix under which `state` holds all the weights of `module`, and those weights."""
     own = module.state_dict()
     needed = [key for key in own if not key.endswith(_COUNTER)]
     parts = {key.partition(".")[0] for key in needed}
-    fitting = {}
     for prefix in (key.removesuffix(needed[0]) for key in state if key.endswith(needed[0])):
         below = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
         found = {key: value for key, value in below.items() if key.partition(".")[0] in parts}
@@ -35,22 +71,7 @@ def load_pretrained(module: nn.Module, architecture: str, source: str | None) ->
         if found.keys() <= own.keys() and all(
             key in found and found[key].shape == own[key].shape for key in needed
         ):
-            fitting[prefix] = found
-    if not fitting:
-        raise UsageError(
-            f"{source} holds no {architecture} with torchvision's layer names, such as "
-            f"{needed[0]}; name weights for that architecture"
-        )
-    first, *others = fitting.values()
-    if not all(value.isfinite().all() for value in first.values()):
-        raise UsageError(f"the weights in {source} are not all finite; name others")
-    if any(not torch.equal(other[key], first[key]) for other in others for key in needed):
-        places = " and ".join(repr(prefix.rstrip(".")) for prefix in fitting)
-        raise UsageError(
-            f"{source} holds different weights for a {architecture} under {places}; "
-            "save the one that you mean in a file of its own"
-        )
-    module.load_state_dict(own | first)
+            yield prefix, found
 
 
 def _read(architecture: str, source: str) -> dict[str, Tensor]:
@@ -70,9 +91,7 @@ def _read(architecture: str, source: str) -> dict[str, Tensor]:
     except Exception as error:  # each library has errors of its own
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
         way_out = "check the name and the network, or name a file" if hub else "name a state_dict"
-        raise UsageError(
-            f"cannot get {architecture} weights from {source} ({cause}); {way_out}"
-        ) from error
+        raise UsageError(f"cannot get weights from {source} ({cause}); {way_out}") from error
     for key in _THE_MODEL:
         if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
             state = state[key]

@@ -53,6 +53,20 @@ def test_the_remedies_fit_the_full_size_head(variant):
     assert math.isfinite(short_run("bn_nan", variant, outlier=2).metrics["eval_loss"])
 
 
+@pytest.mark.slow
+def test_a_pretrained_vgg16_overflows_at_the_default_scale_and_one_scaler_recovers():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        path = hub.hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"VGG16 cannot be downloaded: {error}")
+    rebuilt, kept = (
+        ampteach.run("init_scale", variant, device="cpu", size="full", weights=path, steps=8)
+        for variant in ("broken", "fixed")
+    )
+    assert rebuilt.skips == 8 and 1 <= kept.skips < 8
+
+
 @pytest.mark.parametrize("name", cases.SIZES["full"])
 def test_the_declaration_is_consistent(name):
     case, cpu, gpu = cases.find(name, "full"), torch.device("cpu"), torch.device("cuda")

@@ -20,10 +20,15 @@ def test_the_gpus_column_is_the_h100s_record():
 def test_a_claim_that_has_changed_loses_its_figures(monkeypatch):
     case = cases.find("frozen_bn")
     looser = dataclasses.replace(case.claim("fixed_learns"), low=0.1)
-    monkeypatch.setattr(cases, "find", lambda _: dataclasses.replace(case, claims=(looser,)))
+    monkeypatch.setattr(cases, "find", lambda *_: dataclasses.replace(case, claims=(looser,)))
     assert list(recorded("frozen_bn", {"a": "fixed_learns"}).rows[0]) == ["a", "not run", "not run"]
 
 
 def test_an_unknown_claim():
     with pytest.raises(ValueError, match='did you mean "fixed_learns"'):
         recorded("frozen_bn", {"accuracy": "fixed_learn"})
+
+
+def test_a_full_size_table_names_its_weights_and_invents_no_gpu():
+    table = recorded("init_scale", {"skips": "rebuilt_skips"}, size="full")
+    assert table.rows == [["skips", "30", "not run"]] and "timm/vgg16" in table.note

@@ -59,23 +59,56 @@ def test_a_hub_that_cannot_be_reached_is_no_random_net(monkeypatch):
         raise ConnectionError("no route\nto host")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(ValueError, match=r"cannot get resnet18 weights .*no route to host"):
+    with pytest.raises(
+        ValueError, match=r"cannot get weights from hf:some/resnet .*no route to host"
+    ):
         trunk("hf:some/resnet")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ValueError, match="pip install huggingface_hub"):
         trunk("hf:some/resnet")
 
 
-@pytest.mark.parametrize("name", ["vgg19", "alexnet"])
-def test_torchvisions_own_checkpoints_fit(name, tmp_path):
+def features_of(name):
     with torch.device("meta"):
-        shapes = torchvision.models.get_model(name).features.state_dict(prefix="features.")
-    torch.save({k: torch.full(v.shape, 0.5) for k, v in shapes.items()}, path := tmp_path / "w.pt")
-    if name == "vgg19":
-        loaded = architectures.vgg19_features(str(path))
-    else:
-        loaded = architectures.AlexNet(64, str(path)).net.features
-    assert all((weight == 0.5).all() for weight in loaded.parameters())
+        layers = torchvision.models.get_model(name).features
+    for layer in layers.to_empty(device="cpu"):
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    return layers
+
+
+def test_torchvisions_alexnet_fits(tmp_path):
+    layers = features_of("alexnet")
+    torch.save(layers.state_dict(prefix="features."), tmp_path / "w.pt")
+    loaded = architectures.AlexNet(64, str(tmp_path / "w.pt")).net.features
+    torch.testing.assert_close(loaded.state_dict(), layers.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("head", ["classifier.0.weight", "pre_logits.fc1.weight"])  # timm's is last
+@pytest.mark.parametrize(
+    ("name", "ends"), [("vgg16", (3, 8, 15, 22, 29)), ("vgg19", (3, 8, 17, 26, 35))]
+)
+def test_either_vgg_gives_torchvisions_features(name, ends, head, tmp_path):
+    layers, path = features_of(name), tmp_path / "w.safetensors"
+    save_file({**layers.state_dict(prefix="features."), head: torch.ones(4, 4)}, path)
+    vgg, images = architectures.VGGFeatures(str(path)), torch.rand(1, 3, 16, 16)
+    torch.testing.assert_close(vgg(images), [layers[:end](vgg.input(images)) for end in ends])
+    assert not any(weight.requires_grad for weight in vgg.parameters())
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["vgg11"], "holds no vgg19 or vgg16"),
+        (["vgg16_bn"], "holds no vgg19 or vgg16"),
+        (["vgg16", "vgg19"], "under 'vgg19' and 'vgg16'"),
+    ],
+)
+def test_another_vgg_or_two_are_refused(names, message, tmp_path):
+    torch.save({name: features_of(name).state_dict() for name in names}, tmp_path / "w.pt")
+    with pytest.raises(ValueError, match=message):
+        architectures.VGGFeatures(str(tmp_path / "w.pt"))
 
 
 @pytest.mark.parametrize("key", ["model_state_dict", "model", "net", "generator"])

@@ -1,6 +1,12 @@
-"""Fourfold super-resolution with a VGG19 perceptual loss, set up as in the author's project."""
+"""Fourfold super-resolution with a VGG perceptual loss, set up as in the author's project.
 
+The generator, the losses and the optimizer are those of neosr's options/train_compact.yml at commit
+f342317c, which applied the thread's solution. Its adversarial and colour losses are left out.
+"""
+
+import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +18,27 @@ from ampteach.cases.full.scaling_up import scale_up
 from ampteach.cases.measures import skipped
 from ampteach.cases.parameters import Choice
 from ampteach.errors import UsageError
-from ampteach.training.architectures import CompactUpscaler, vgg19_features
+from ampteach.training.architectures import CompactUpscaler, VGGFeatures
 from ampteach.training.data import photo_stream
 from ampteach.training.models import seeded
 
+_DISTANCES = {"huber": F.huber_loss, **small.DISTANCES}
+_STEPS = 30
+_STAGE_WEIGHTS = (0.1, 0.1, 1.0, 1.0, 1.0)
+
 
 class _PerceptualLoss(nn.Module):
-    """The distance at conv5_4, plus a hundredth of the L1 distance between the pixels."""
+    """The weighted distances at the VGG's five stages, plus the Huber loss between the pixels."""
 
     def __init__(self, kind: str, weights: str | None) -> None:
         super().__init__()
-        self.distance, self.vgg = small.DISTANCES[kind], vgg19_features(weights)
+        self.distance, self.vgg = _DISTANCES[kind], VGGFeatures(weights)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.distance(self.vgg(output), self.vgg(target)) + 0.01 * F.l1_loss(output, target)
+        loss = F.huber_loss(output, target)
+        for weight, a, b in zip(_STAGE_WEIGHTS, self.vgg(output), self.vgg(target), strict=True):
+            loss = loss + weight * self.distance(a, b)
+        return loss
 
 
 def _build(s: Settings, seed: int) -> small.SetUp:
@@ -41,15 +54,22 @@ def _build(s: Settings, seed: int) -> small.SetUp:
         )
 
 
+def _thread_claim(name: str, text: str, variant: str, **bounds: Any) -> Claim:
+    figure = f"steps skipped, of {_STEPS}"
+    return Claim(
+        name, text, figure, lambda runs: runs(variant).skips, weights="pre-trained", **bounds
+    )
+
+
 CASE = scale_up(
     small.CASE,
     partial(small.train, build=_build),
     build=_build,
-    on_gpu={"resolution": 96, "steps": 30},
+    on_gpu={"resolution": 96, "steps": _STEPS},
     on_cpu={"resolution": 48},
     smallest=16,
     largest=148,  # the held-out photograph is 150 high
-    parameters=[Choice("loss", "distance between features", ("l1", "mse", "frobenius"))],
+    parameters=[Choice("loss", "distance between features", tuple(_DISTANCES))],
     claims=[
         skipped(
             "broken",
@@ -68,15 +88,27 @@ CASE = scale_up(
             usually=True,
             weights="random",
         ),
-        # The next two are the thread's report, for whoever has the weights to test it.
+        _thread_claim(
+            "rebuilt_skips",
+            "with a pre-trained VGG, a scaler rebuilt at 2^16 skips every step",
+            "broken",
+            low=_STEPS,
+        ),
+        _thread_claim("vgg_fp32_skips", "an fp32 VGG does not help", "vgg_fp32", low=_STEPS),
+        _thread_claim(
+            "low_scale_skips", "rebuilt at 2^11, it skips almost no step", "low_scale", high=3
+        ),
+        _thread_claim(
+            "fixed_skips", "one scaler recovers after a few skipped steps", "fixed", low=1, high=10
+        ),
         Claim(
-            "thread_skips",
-            "with a pre-trained VGG19, a rebuilt scaler skips most steps",
-            "share of steps skipped",
-            lambda runs: runs("broken").skips / runs("broken").steps,
-            low=0.5,
+            "fixed_scale",
+            "one scaler ends within a factor of 4 of the thread's 2^11",
+            "log2 of the last scale",
+            lambda runs: math.log2(runs("fixed").history["scale"][-1]),
+            low=9,
+            high=13,
             weights="pre-trained",
         ),
-        skipped("fixed", "and one scaler finds its level", high=12, weights="pre-trained"),
     ],
 )
