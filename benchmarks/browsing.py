@@ -39,7 +39,7 @@ def site(device: torch.device) -> None:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         loaded: set[str] = set()
         page.on("request", lambda request: loaded.add(request.url))
-        for lesson in sorted(Path(folder).glob("notebooks/*.html")):
+        for lesson in sorted(Path(folder).glob("notebooks/[0-9]*.html")):
             loaded.clear()
             page.goto(lesson.as_uri())
             files = (url2pathname(urlparse(url).path) for url in loaded if url.startswith("file"))

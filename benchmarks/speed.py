@@ -9,6 +9,7 @@ import sys
 import browsing
 import comparing
 import growth
+import optimizers
 import steps
 import torch
 import waits
@@ -24,6 +25,7 @@ PARTS = {
     "backlog": watching.backlog,
     "large": watching.large_models,
     "compare": comparing.passes,
+    "optimizer": optimizers.steps,
     "widgets": waits.widgets,
     "lessons": waits.lessons,
     "site": browsing.site,

@@ -63,7 +63,7 @@ def lessons(device: torch.device) -> None:
 
     print("\nRun All, with the kernel's start; the peak memory of the largest process")
     times, peaks = defaultdict(list), defaultdict(list)
-    for path in sorted(bundled.folder("notebooks").glob("*.ipynb")) * 2:
+    for path in sorted(bundled.folder("notebooks").glob("[0-9]*.ipynb")) * 2:
         client = NotebookClient(nbformat.read(path, as_version=4))
         with peak_memory(children=True) as samples:
             times[path.stem].append(seconds(client.execute))

@@ -49,9 +49,13 @@ def test_the_parts_of_diagnose_import_only_its_core(part):
 
 
 def test_each_fix_needs_only_torch():
-    for path in (ROOT / "ampteach/fixes").glob("[a-z]*.py"):
-        packages = {name.partition(".")[0] for name in imports(path.read_text("utf-8"))}
-        assert packages - sys.stdlib_module_names == {"torch"}, path
+    folder = ROOT / "ampteach/fixes"
+    for path in [*folder.glob("[a-z]*.py"), *folder.glob("fp32/*.py")]:
+        source = path.read_text("utf-8")
+        if path.parent != folder:  # a folder is copied as a whole
+            source = re.sub(r"(?m)^from \.\w* import", "from torch import", source)
+        packages = {name.partition(".")[0] for name in imports(source)}
+        assert packages - sys.stdlib_module_names <= {"torch"}, path
 
 
 def test_the_command_line_loads_no_torch():

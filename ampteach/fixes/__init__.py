@@ -1,5 +1,9 @@
 """Fixes to take home. Each file or folder here needs only torch, so you can copy it."""
 
+from ampteach.requirements import require_torch
+
+require_torch()
+
 from ampteach.fixes.balance import LossGradients, balance_losses, measure_loss_gradients
 from ampteach.fixes.bf16_adamw import BF16AdamW, stochastic_round
 from ampteach.fixes.fp32 import cast_except, fp32_island, in_fp32

@@ -92,6 +92,11 @@ def balance_losses(
 
 def _check_measurable(losses: list[Tensor], parameters: list[Tensor], alone: bool) -> None:
     """Refuse the graphs for which `torch.autograd.grad` would say 0 in error."""
+    if not torch.is_grad_enabled() or (alone and not any(loss.requires_grad for loss in losses)):
+        raise ValueError(
+            "the losses have no gradient to measure; call this outside no_grad and inference mode, "
+            "on losses that are not detached"
+        )
     if any(hasattr(parameter, "placements") for parameter in parameters):
         raise ValueError(_UNDER_FSDP)
     nodes = {loss.grad_fn for loss in losses if loss.grad_fn is not None}

@@ -1,8 +1,8 @@
 """AdamW for weights that are kept in bf16, without losing the steps that are too small to land.
 
-A step works through *buckets* of weights. It copies a bucket's tensors into a few flat fp32 buffers,
-does AdamW's arithmetic there, and rounds the results back. So the number of kernels does not grow
-with the number of parameters, and the fp32 copies never add up to a model's worth.
+A step works through *buckets* of weights. It copies a bucket's tensors into a few flat fp32
+buffers, does AdamW's arithmetic there, and rounds the results back. So a small parameter costs no
+kernels of its own, and the fp32 copies never add up to a model's worth.
 """
 
 import functools

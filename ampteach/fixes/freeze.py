@@ -66,7 +66,7 @@ def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def _follow_conversion(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """`convert_sync_batchnorm` puts a new layer, with the same statistics, in an old one's place."""
+    """`convert_sync_batchnorm` replaces a layer by a new one that has the same statistics."""
     old = getattr(parent, name, None) if isinstance(new, _BATCHNORM) else None
     was_frozen = getattr(getattr(old, "train", None), "func", None) is _stay_in_eval
     if new is not None and old is not None and was_frozen and new.running_var is old.running_var:

@@ -15,7 +15,8 @@ class BatchNormGuard:
 
     GradScaler protects the weights from a bad batch; this does the same for the buffers. Build it
     once, before the loop. It works through hooks until `remove()` or the end of a `with` block,
-    also after `convert_sync_batchnorm`. It adds nothing to `state_dict`, and never waits for the GPU.
+    also after `convert_sync_batchnorm`. It adds nothing to `state_dict`, and never waits for the
+    GPU.
 
     A jump is a channel whose running variance grows more than `max_jump` times in one batch, or
     whose mean moves as far on the same scale; `math.inf` allows every finite update. After
@@ -41,6 +42,7 @@ class BatchNormGuard:
                     "repair them with recalibrate_batchnorm first"
                 )
         _warn_of_others(model)
+        _make_compiled_code_notice_hooks()
         self._guards = {name: _LayerGuard(max_jump, patience) for name in layers}
         for name, layer in layers.items():
             self._guards[name].attach(layer)
@@ -102,6 +104,13 @@ class _LayerGuard:
             buffer.data.copy_(torch.where(accept, buffer, old))
 
 
+def _make_compiled_code_notice_hooks() -> None:
+    """By default torch.compile goes on using a graph that it made for a layer without hooks."""
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
+
+
 def _warn_of_others(model: nn.Module) -> None:
     left_out = [
         name
@@ -123,7 +132,7 @@ def _statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _follow_conversion(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """`convert_sync_batchnorm` puts a new layer, with the same statistics, in an old one's place."""
+    """`convert_sync_batchnorm` replaces a layer by a new one that has the same statistics."""
     if not isinstance(new, _BATCHNORM) or new is (old := getattr(parent, name, None)):
         return
     if isinstance(old, _BATCHNORM) and new.running_var is old.running_var:

@@ -28,6 +28,7 @@ def recalibrate_batchnorm(model: M, batches: Iterable[Any]) -> M:
     with ExitStack() as finish, ExitStack() as undo:
         for module in model.modules():
             finish.callback(setattr, module, "training", module.training)
+        finish.enter_context(torch.compiler.set_stance("force_eager"))
         model.eval()
         layers = {
             name: module

@@ -25,9 +25,12 @@ def rescale_filters(model: M, example: Any) -> M:
     A warning counts the BatchNorm layers that no filter feeds directly, which stay as they were.
     Call this on the fp32 model, before training.
     """
+    if any(hasattr(module, "unshard") for module in model.modules()):
+        raise ValueError("the model is sharded already; call rescale_filters before fully_shard")
     with ExitStack() as finish:
         for module in model.modules():
             finish.callback(setattr, module, "training", module.training)
+        finish.enter_context(torch.compiler.set_stance("force_eager"))  # or hooks may not run
         model.eval()
         _use_all_of_fp32(finish)
         pairs, before = _trace(model, example)

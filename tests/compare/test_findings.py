@@ -150,8 +150,17 @@ def test_a_cast_that_is_written_into_the_model():
 
     model, x = around(Stubborn()), torch.randn(2, 600, 16)
     result = ampteach.compare(model, lambda model: model(x))
+    assert result.findings[0].kind == "lost_resolution", result
+    assert result.keep_in_fp32 == ["1"] and result.fixed_error < result.error / 10
+
+
+def test_a_fault_that_no_module_holds():
+    def run(model):
+        return model(x) * torch.arange(600.0).bfloat16().float().cos()[:, None]
+
+    x = torch.randn(2, 600, 16)
+    result = ampteach.compare(around(nn.Identity()), run)
     assert result.findings[0].kind == "lost_resolution" and not result.keep_in_fp32, result
-    assert "No set of modules" in result.verdict
 
 
 def test_code_that_asks_for_the_dtype():

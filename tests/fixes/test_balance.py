@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
 from ampteach.fixes import balance_losses, measure_loss_gradients
@@ -83,3 +84,18 @@ def test_a_complex_gradient_counts_both_parts():
     found = measure_loss_gradients(losses, [z, x])
     assert found.norms == pytest.approx({"square": 10, "real": 1, "none": 0})
     assert found.cosines["square", "real"] == pytest.approx(0.6)
+
+
+def test_it_never_says_0_for_want_of_a_graph():
+    model, other, x = nn.Linear(2, 1), nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match="another model's"):
+        measure_loss_gradients({"a": model(x)}, other.parameters())
+    with pytest.raises(ValueError, match="not detached"):
+        measure_loss_gradients({"a": model(x).detach()}, model.parameters())
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        measure_loss_gradients({"a": checkpoint(model, x, use_reentrant=True)}, model.parameters())
+
+
+def test_the_gradient_of_an_activation_can_be_measured():
+    hidden = 2 * torch.ones(4, requires_grad=True)
+    assert measure_loss_gradients({"a": 3 * hidden.sum()}, [hidden]).norms == {"a": 6}

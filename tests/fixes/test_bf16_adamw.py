@@ -120,3 +120,71 @@ def test_sparse_gradients_are_refused():
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(ValueError, match="no sparse gradients"):
         fixes.BF16AdamW(table.parameters()).step()
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_the_first_moment_is_unbiased(rounding):
+    weight = ones()
+    optimizer = fixes.BF16AdamW([weight], betas=(0.99, 0.999), rounding=rounding)
+    weight.grad = torch.linspace(1, 2, 512).bfloat16()
+    for _ in range(500):
+        optimizer.step()
+    reached = optimizer.state[weight]["exp_avg"].float() / weight.grad.float()
+    assert reached.mean().item() == pytest.approx(1 - 0.99**500, abs=0.005)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize(("size", "finite"), [(1e20, True), (1e30, True), (math.nan, False)])
+def test_a_huge_gradient_is_survived_and_a_nan_is_not_hidden(rounding, size, finite):
+    weight = ones()
+    optimizer = fixes.BF16AdamW([weight], rounding=rounding)
+    for gradient in (1, size, 1):
+        weight.grad = torch.full_like(weight, gradient)
+        optimizer.step()
+    assert (weight.isfinite() == finite).all()
+
+
+def test_it_continues_from_stock_adamw_the_same_on_every_replica():
+    start = ones()
+    descend(stock := torch.optim.AdamW([start], 1e-2), start, 3)
+    replicas = [copy.deepcopy(start) for _ in range(2)]
+    optimizers = [fixes.BF16AdamW([weight], rounding="stochastic") for weight in replicas]
+    for optimizer in optimizers:
+        optimizer.load_state_dict(copy.deepcopy(stock.state_dict()))
+    first, second = (descend(*pair, 3, seed=1) for pair in zip(optimizers, replicas, strict=True))
+    assert torch.equal(first, second) and optimizers[0].param_groups[0]["rounding"] == "stochastic"
+    assert first.mean().item() == pytest.approx(
+        descend(stock, start, 3, 1).mean().item(), abs=0.005
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda weights: torch.optim.AdamW(weights, amsgrad=True), "amsgrad"),
+        (lambda weights: torch.optim.Adam(weights, weight_decay=0.1), "Adam's"),
+        (torch.optim.SGD, "no betas"),
+    ],
+)
+def test_the_checkpoint_of_another_algorithm_is_refused_on_loading(make, reason):
+    with pytest.raises(ValueError, match=reason):
+        fixes.BF16AdamW([ones()]).load_state_dict(make([ones()]).state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_number_gets_its_own_update_whatever_the_shapes(dtype):
+    """Larger than a bucket, with rows that are too, empty, strided, and one that starts late."""
+    shapes = [(), (0, 3), (700, 1000), (2, 600_000), (5,), (4, 3, 2, 2)]
+    ours = [torch.randn(shape).to(dtype) for shape in shapes]
+    ours[-1] = ours[-1].contiguous(memory_format=torch.channels_last)
+    masters = [weight.float().clone() for weight in ours]
+    optimizers = fixes.BF16AdamW(ours, 0.1), torch.optim.AdamW(masters, 0.1)
+    for step in range(3):
+        for place, (weight, master) in enumerate(zip(ours, masters, strict=True)):
+            if step or place != 4:
+                weight.grad = torch.randn(weight.shape).to(dtype)
+                master.grad = weight.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+    for weight, master in zip(ours, masters, strict=True):
+        torch.testing.assert_close(weight.float(), master, atol=0.003, rtol=2**-8)

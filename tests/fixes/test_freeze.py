@@ -41,3 +41,19 @@ def test_nothing_to_freeze():
     with pytest.raises(ValueError, match="track_running_stats"):
         freeze_batchnorm(model)
     assert model[0].training
+
+
+@pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy])
+def test_it_survives_the_conversion_to_sync_batchnorm(clone):
+    model = nn.Sequential(nn.Sequential(nn.BatchNorm1d(2)), nn.BatchNorm1d(2))
+    freeze_batchnorm(model[0])
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(clone(model).double()).train()
+    assert isinstance(model[0][0], nn.SyncBatchNorm)
+    assert not model[0][0].training and model[1].training
+    assert unfreeze_batchnorm(model).train()[0][0].training
+
+
+def test_an_unrelated_layer_in_its_place_is_not_frozen():
+    model = freeze_batchnorm(nn.Sequential(nn.BatchNorm1d(2)))
+    model[0] = nn.BatchNorm1d(2)
+    assert model.train()[0].training

@@ -87,3 +87,26 @@ def test_the_second_forward_pass_of_checkpointing_is_guarded_too(reentrant):
     guard, images = BatchNormGuard(model), torch.zeros(2, 3, 8, 8, requires_grad=True)
     checkpoint(model, images / 0, use_reentrant=reentrant).sum().backward()
     assert (model[1].running_var == 1).all() and guard.rejected == {"1": 2}
+
+
+def test_it_survives_the_conversion_to_sync_batchnorm_and_can_still_be_removed():
+    guard = BatchNormGuard(model := nn.Sequential(warm_layer()))
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    model(torch.full((32, 4), math.nan))
+    assert isinstance(model[0], nn.SyncBatchNorm)
+    assert guard.rejected == {"0": 1} and all_finite(model.buffers())
+    guard.remove()
+    model(torch.full((32, 4), math.nan))
+    assert not all_finite(model.buffers())
+
+
+@pytest.mark.slow
+def test_it_reaches_a_model_that_was_compiled_before():
+    torch.compiler.reset()
+    compiled = torch.compile(model := nn.Sequential(warm_layer()), backend="aot_eager")
+    compiled(torch.randn(32, 4))
+    with BatchNormGuard(model) as guard:
+        compiled(torch.full((32, 4), math.nan))
+    assert guard.rejected == {"0": 1} and all_finite(model.buffers())
+    compiled(torch.full((32, 4), math.nan))
+    assert not all_finite(model.buffers())

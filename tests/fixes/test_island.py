@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from collections import namedtuple
 from dataclasses import dataclass
@@ -6,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
 from ampteach.fixes import fp32_island
@@ -117,3 +119,147 @@ def test_an_island_without_weights_or_with_statistics_in_a_half_model():
     fp32_island(model[1]), fp32_island(model[3])
     assert model(torch.randn(4, 2, 3).bfloat16()).dtype == torch.bfloat16
     assert model[3].running_mean.dtype == torch.float32 and model[3].running_mean.any()
+
+
+def test_it_keeps_the_signature_by_which_generate_passes_positions():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, pad_token_id=0, **sizes)
+    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[0, 0, 0, 5, 6]])
+    options = {"attention_mask": tokens != 0, "output_logits": True, "max_new_tokens": 2}
+    before = model.generate(tokens, return_dict_in_generate=True, **options).logits
+    signature = inspect.signature(model.forward)
+    after = fp32_island(model).generate(tokens, return_dict_in_generate=True, **options).logits
+    assert inspect.signature(model.forward) == signature
+    torch.testing.assert_close(after, before)
+
+
+def test_it_holds_where_torch_has_a_fused_path_for_inference():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).half().eval()
+    x = torch.randn(1, 3, 8).half() * 600
+    with torch.no_grad():
+        assert not layer(x).isfinite().all()
+        fp32_island(layer.self_attn)
+        assert layer(x).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_an_encoder_that_makes_nested_tensors_works_in_fp32_and_is_refused_in_16_bits():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    expected = encoder.eval()(x, src_key_padding_mask=padding)
+    fp32_island(encoder.layers[1].self_attn)
+    torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected)
+    with pytest.raises(ValueError, match="enable_nested_tensor=False"):
+        encoder.half()(x.half(), src_key_padding_mask=padding)
+
+
+def test_each_member_of_a_container_becomes_an_island():
+    layers = nn.ModuleList([nn.Linear(2, 2), nn.ModuleDict({"a": nn.Linear(2, 2)})])
+    assert fp32_island(layers) is layers
+    with torch.autocast("cpu"):
+        assert {layer(torch.ones(2)).dtype for layer in (layers[0], layers[1].a)} == {torch.float}
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: nn.ParameterList([torch.ones(1)]), "has no forward"),
+        (nn.ModuleList, "has no forward"),
+        (lambda: nn.MultiheadAttention(4, 1).out_proj, "without calling it"),
+        (lambda: torch.jit.script(nn.Linear(1, 1)), "scripted"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_module_that_is_never_called_is_refused(make, reason):
+    with pytest.raises(ValueError, match=reason):
+        fp32_island(make())
+
+
+def test_a_replica_is_refused_since_it_would_use_the_originals_weights():
+    with pytest.raises(ValueError, match="DataParallel"):
+        copy.copy(fp32_island(nn.Linear(1, 1)))(torch.ones(1))
+
+
+def test_a_direct_call_of_forward_and_a_second_application():
+    layer = fp32_island(fp32_island(nn.Linear(2, 2)))
+    with torch.autocast("cpu"):
+        assert layer.forward(torch.ones(2)).dtype == torch.float32
+    assert len(layer._forward_pre_hooks) == 1
+
+
+def test_a_forward_that_another_library_has_set_is_kept():
+    layer = nn.Linear(1, 1)
+    layer.forward = lambda x: x * x
+    assert fp32_island(layer)(torch.tensor([320.0]).half()).item() == 102_400
+
+
+class Caching(nn.Module):
+    def forward(self, x, cache, entries, log):
+        cache[1].copy_(x)
+        entries["new"] = entries.pop("old")
+        log.append(x.sum())
+        return x
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_what_it_writes_to_its_inputs_reaches_the_caller(mode):
+    with mode():
+        x, cache = torch.ones(2).half(), torch.zeros(2, 2).half()
+        entries, log = {"old": x}, [x]
+        fp32_island(Caching())(x, cache, entries, log=log)
+    assert cache.tolist() == [[0, 0], [1, 1]]
+    assert list(entries) == ["new"] and entries["new"] is x and log[0] is x and log[1] == 2
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(lambda x: (x @ self.weight).tanh(), x, use_reentrant=False)
+
+
+def test_a_function_that_it_checkpoints_is_recomputed_in_fp32():
+    layer, x = Checkpointed(4, 4, bias=False).bfloat16(), torch.randn(2, 4).bfloat16()
+    (exact := copy.deepcopy(layer).float())(x.float()).sum().backward()
+    fp32_island(layer)(x).sum().backward()
+    assert torch.equal(layer.weight.grad, exact.weight.grad.bfloat16())
+
+
+def test_it_survives_the_conversion_to_sync_batchnorm():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    fp32_island(model[0])
+    layer = nn.SyncBatchNorm.convert_sync_batchnorm(model)[0].eval()
+    assert isinstance(layer, nn.SyncBatchNorm)
+    assert layer(torch.ones(3, 2).bfloat16()).dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_it_trains_its_own_weights_even_if_it_came_after_the_first_call(backend):
+    torch.compiler.reset()
+    model = loud_network().half()
+    compiled, x = torch.compile(model, backend=backend, fullgraph=True), torch.randn(16, 8) * 5
+    weight = model[1].branch.weight
+    assert not compiled(x.half()).isfinite().all()
+    fp32_island(model[1].branch)
+    (output := compiled(x.half())).float().square().sum().backward()
+    torch.testing.assert_close(output, model(x.half()), atol=0.01, rtol=0.01)
+    assert model[1].branch.weight is weight and weight.grad.isfinite().all()
+
+
+class Breaking(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x * x).half()
+        torch._dynamo.graph_break()
+        return (y * y).half().sqrt().sqrt()
+
+
+@pytest.mark.slow
+def test_a_graph_may_break_inside_it_and_start_at_its_result():
+    torch.compiler.reset()
+    model, x = nn.Sequential(Breaking(2, 2), nn.Linear(2, 2)).half(), torch.full((2,), 320.0).half()
+    fp32_island(model[0])
+    expected = model(x)
+    for part in model:
+        part.compile(backend="aot_eager")
+    assert expected.isfinite().all() and torch.equal(model(x), expected)

@@ -19,10 +19,10 @@ OVERFLOW = Kind(
     "overflow",
     order=110,
     heading="A value overflows",
-    found_when="a result passes its dtype's largest number. Also when it is then divided by, "
-    "which gives a silent 0; in backward, only if no sound scale would fit, or if the scale "
-    "plays no part",
-    fix="# Make the operands smaller first (normalise, or scale before the product), or:\n"
+    found_when="A result is larger than the largest number of its dtype. Also when the overflowed "
+    "value is used as a divisor, which silently gives 0. In the backward pass it is a finding only "
+    "if no reasonable loss scale would avoid it.",
+    fix="# Make the operands smaller first (normalise, or scale them before the matmul), or:\n"
     "with torch.autocast(device.type, enabled=False):\n"
     "    result = ...  # the line above, with .float() on its inputs",
     lesson="01_floats_and_scaling",
@@ -71,7 +71,7 @@ class Overflow(Check):
                 peak = good.abs().max().item()
                 cause += (
                     f" The same operator in {NAMES[wide.dtype]} is finite and reaches "
-                    f"{peak:.3g}, so the trouble is range, not a singularity."
+                    f"{peak:.3g}, so the cause is the dtype's range, not an undefined operation."
                 )
         fault = call.fault(OVERFLOW.name, cause, excess=peak / limit, lesson=_lesson(call))
         if call.phase == "backward" and not self._involves_gradient(call):

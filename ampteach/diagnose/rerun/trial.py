@@ -2,13 +2,14 @@
 
 import copy
 import json
+import math
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ from ampteach.fixes import cast_except, fp32_island
 from ampteach.precision.device import turn_off_tf32
 
 _MOST_OUTPUTS = 8  # of the model's own, kept when the function returns only a loss
+_NOT_SAVED = "# A checkpoint does not hold this fix: apply it again after loading."
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Outcome:
 
 def joint_error(norms: list[tuple[float, float]]) -> float:
     """The relative error of several tensors taken as one."""
-    return ratio(*(float(np.hypot.reduce([0.0, *(pair[i] for pair in norms)])) for i in (0, 1)))
+    return ratio(*(math.hypot(*(pair[i] for pair in norms)) for i in (0, 1)))
 
 
 def _worst(values: list[Tensor], references: list[Tensor]) -> float:
@@ -192,12 +194,13 @@ class Trial:
             return (
                 f"keep = {listed}\n"
                 f"ampteach.fixes.cast_except(model, {self.dtype}, keep{narrow})"
-                f"  # in place of model.to({self.dtype})"
+                f"  # in place of model.to({self.dtype})\n{_NOT_SAVED}"
             )
         half = any(p.dtype in HALF for p in self.model.parameters())
         return (
             f"keep = {listed}\nfor name in keep:\n"
-            f"    ampteach.fixes.fp32_island(model.get_submodule(name){'.float()' * half})"
+            f"    ampteach.fixes.fp32_island(model.get_submodule(name){'.float()' * half})\n"
+            f"{_NOT_SAVED}"
         )
 
     def _copy(self) -> nn.Module:
@@ -270,15 +273,17 @@ def _restore(overwritten: list[tuple[Tensor, Tensor]]) -> None:
 
 @contextmanager
 def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+    numpy = sys.modules.get("numpy")  # not a dependency: only a program that uses it has its state
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     accelerator = "cuda" if device.type == "cpu" else device.type
     devices = [] if device.type == "cpu" else range(torch.get_device_module(device).device_count())
     try:
         with torch.random.fork_rng(devices, device_type=accelerator):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
 
 
 def _guard_entrance(

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import _CheckpointFrame
 
+F = TypeVar("F", bound=Callable[..., Any])
 # torch.compile and FSDP wrap their own machinery in custom functions, whose dtypes are settled.
 _TORCHS_MACHINERY = ("torch._", "torch.distributed.")
 
@@ -20,8 +21,27 @@ def name_of(func: Any) -> str:
     return getattr(func, "__name__", "")
 
 
-# torch.compile cannot trace a built-in's name. This is `assume_constant_result`, without its import.
+# torch.compile cannot trace a built-in's name. This is `assume_constant_result`, less its import.
 name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def never_compiled_alone(function: F) -> F:
+    """torch.compile may trace `function` as part of a graph, but not start a graph at it.
+
+    It would after a graph break, and would then reuse what it traced for another operator.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def let_graphs_take_subclasses() -> None:
+    """torch.compile's check of custom operators raises if a graph's input is a Tensor subclass."""
+    from torch._functorch import config
+
+    if getattr(config, "check_custom_op_aliasing", False):
+        config.check_custom_op_aliasing = False
 
 
 def subclasses_off() -> AbstractContextManager[Any]:

@@ -18,41 +18,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import _torch_private as private
+from .functions import NO_ARITHMETIC, UPDATE_STATISTICS, is_in_place
 from .nested import HALF, half_dtype_in, map_tensors, tensors_in, widen
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
-
-_VIEWS = """__getitem__ __iter__ adjoint alias as_strided atleast_1d atleast_2d atleast_3d
-    broadcast_tensors broadcast_to chunk contiguous cpu cuda detach diagonal dsplit expand expand_as
-    flatten hsplit moveaxis movedim narrow permute pin_memory positive ravel reshape reshape_as
-    resolve_conj resolve_neg conj real select split split_with_sizes squeeze swapaxes swapdims t
-    tensor_split transpose unbind unflatten unfold unsqueeze view view_as vsplit xpu values"""
-_CHANGES_OF_METADATA = """as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ share_memory_
-    squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_ __set__ __delete__ __setstate__"""
-_QUERIES = """__get__ __len__ __hash__ __repr__ __format__ __deepcopy__ __reduce_ex__ __dlpack__
-    __array__ data_ptr dim dim_order element_size get_device is_complex is_contiguous
-    is_floating_point is_inference is_pinned is_set_to is_shared item ndimension nelement numel
-    numpy record_stream size storage storage_offset stride tolist untyped_storage
-    _has_compatible_shallow_copy_type"""
-_AUTOGRAD = "backward grad register_hook register_post_accumulate_grad_hook retain_grad"
-_NO_ARITHMETIC = frozenset(f"{_VIEWS} {_CHANGES_OF_METADATA} {_QUERIES} {_AUTOGRAD} copy_".split())
-
-_IN_PLACE_OPERATORS = frozenset(
-    [
-        "__setitem__",
-        "__iadd__",
-        "__isub__",
-        "__imul__",
-        "__idiv__",
-        "__itruediv__",
-        "__ifloordiv__",
-        "__imod__",
-        "__ipow__",
-    ]
-)
-_UPDATE_STATISTICS = frozenset(
-    ["batch_norm", "instance_norm", "native_batch_norm", "batch_norm_gather_stats_with_counts"]
-)
 
 
 @contextmanager
@@ -83,9 +52,10 @@ def _autocast_off(devices: list[str]) -> Iterator[None]:
 
 
 class _Widening(TorchFunctionMode):
+    @private.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = private.name_of(func), kwargs or {}
-        if name in _NO_ARITHMETIC:
+        if name in NO_ARITHMETIC:
             result = func(*args, **kwargs)
             # A recurrent layer refuses an input whose dtype is not that of its weights.
             if isinstance(result, torch.dtype) and _is_called_by("torch.nn.modules.rnn"):
@@ -146,10 +116,9 @@ def _written(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
             return declared
     if name.startswith("_fused_"):  # an optimizer, which writes to the weights and to its state
         return args
-    in_place = name.endswith("_") and not name.endswith("__")
-    if in_place or name in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
+    if is_in_place(name) or kwargs.get("inplace"):
         return args[:1] or kwargs.get("tensor")
-    if name in _UPDATE_STATISTICS:
+    if name in UPDATE_STATISTICS:
         places = args[1:3] if inspect.isfunction(func) else args[3:5]  # F.batch_norm, or torch's
         return places, kwargs.get("running_mean"), kwargs.get("running_var")
     if name == "embedding" and kwargs.get("max_norm") is not None:

@@ -57,13 +57,13 @@ def called_parts(module: nn.Module) -> list[nn.Module]:
     members = list(module.children())
     if not members or list(module.parameters(recurse=False)):
         raise ValueError(
-            f"this {kind} has no forward, so it computes nothing; keep the module that uses it in fp32"
+            f"a {kind} has no forward and computes nothing; keep the module that uses it in fp32"
         )
     return [part for member in members for part in called_parts(member)]
 
 
 def make_island(module: nn.Module, output: torch.dtype | None = None, stay: bool = False) -> None:
-    """Results are cast to `output`. With `stay`, they stay fp32 as in a model with 16-bit weights."""
+    """Results are cast to `output`. With `stay`, they stay fp32 as among 16-bit weights."""
     earlier = vars(module).get("forward")
     if isinstance(earlier, Island):
         earlier = earlier.earlier
@@ -71,6 +71,7 @@ def make_island(module: nn.Module, output: torch.dtype | None = None, stay: bool
         module.register_forward_pre_hook(_check_call)
     module.forward = Island(module, earlier, output, stay)
     _widen_buffers(module)
+    private.let_graphs_take_subclasses()
 
 
 class Island:
@@ -131,7 +132,7 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _check_call(module: nn.Module, args: Any) -> None:
-    """Having a hook also turns off nn.TransformerEncoderLayer's fused path, which calls no module."""
+    """Any hook also turns off nn.TransformerEncoderLayer's fused path, which calls no module."""
     island = module.forward
     if isinstance(island, Island) and island.module is not module:
         raise ValueError(
@@ -150,7 +151,7 @@ def _widen_buffers(module: nn.Module) -> None:
 
 
 def _follow_conversion(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """`convert_sync_batchnorm` puts a new layer, with the same statistics, in an old one's place."""
+    """`convert_sync_batchnorm` replaces a layer by a new one that has the same statistics."""
     old = private.child(parent, name)
     if isinstance(old, _BATCHNORM) and isinstance(new, _BATCHNORM) and new is not old:
         island = vars(old).get("forward")

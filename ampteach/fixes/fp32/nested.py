@@ -52,7 +52,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     old = parts_of(value)
     new = {key: map_tensors(change, part) for key, part in old.items()}
     pairs = zip(tensors_in(old), tensors_in(new), strict=True)
-    if all(before is after for before, after in pairs):
+    # For torch.compile, a tensor *is* its alias of another class.
+    if all(before is after and type(before) is type(after) for before, after in pairs):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*new.values())

@@ -6,80 +6,21 @@ import torch
 from torch import Tensor
 
 from . import _torch_private as private
+from .functions import NARROWING, WIDENING, is_in_place
 from .nested import half_dtype_in, map_tensors, widen
-
-# Functions that refuse mixed dtypes. The first are computed in 16 bits, the others in fp32.
-_NARROWING = frozenset(
-    [
-        "linear",
-        "bilinear",
-        "matmul",
-        "__matmul__",
-        "__rmatmul__",
-        "mm",
-        "mv",
-        "dot",
-        "addmm",
-        "addmv",
-        "addbmm",
-        "bmm",
-        "baddbmm",
-        "einsum",
-        "tensordot",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-        "lstm_cell",
-        "gru_cell",
-        "rnn_tanh_cell",
-        "rnn_relu_cell",
-        "scaled_dot_product_attention",
-        "multi_head_attention_forward",
-        "batch_norm",
-        "instance_norm",
-        "prelu",
-        "embedding_bag",
-        "__setitem__",
-        "index_copy_",
-        "index_add_",
-        "index_put_",
-        "scatter_",
-        "scatter_add_",
-        "masked_scatter_",
-        "lerp_",
-    ]
-)
-_WIDENING = frozenset(
-    [
-        "layer_norm",
-        "group_norm",
-        "rms_norm",
-        "lerp",
-        "grid_sample",
-        "cdist",
-        "index_copy",
-        "index_add",
-        "index_put",
-        "scatter",
-        "scatter_add",
-        "masked_scatter",
-    ]
-)
 
 
 class IslandResult(Tensor):
     """An fp32 tensor that 16-bit layers accept. What is computed from it is one too."""
 
     @classmethod
+    @private.never_compiled_alone
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = private.name_of(func), kwargs or {}
         with private.subclasses_off():
-            if name in _NARROWING:
+            if name in NARROWING:
                 args, kwargs = _narrowed(name, args, kwargs)
-            elif name in _WIDENING:
+            elif name in WIDENING:
                 args, kwargs = map_tensors(widen, (args, kwargs))
             result = func(*args, **kwargs)
             is_stored = name == "__get__" and func in _STORED_TENSORS
@@ -106,8 +47,7 @@ def mark(value: Any) -> Any:
 
 
 def _narrowed(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    if in_place and args[0].dtype == torch.float32:  # a cast would write to a copy
+    if is_in_place(name) and args[0].dtype == torch.float32:  # a cast would write to a copy
         return map_tensors(widen, (args, kwargs))
     dtype = half_dtype_in((args, kwargs))
     if dtype is None:
