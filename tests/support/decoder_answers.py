@@ -46,6 +46,7 @@ def update_average(average, carry, weight, decay):
             ({" + carry ": " "}, "Yours ends at", "carry is never added"),
             ({"exact - average": "average - exact"}, "Yours ends at"),
             ({"(1 - decay)": "0.001"}, "does not change"),
+            ({"average.copy_(exact)": "average.data = average.clone()"}, "does not change"),
             ({"(1 - decay)": "decay"}, "Yours ends at"),
             ({"    exact = ": "    average.data = average.float()\n    exact = "}, "stay in bf16"),
         ],
@@ -95,6 +96,11 @@ def rms_norm(x):
             ({".mean(": ".sum("}, "off by 75%", "the sum of the squares"),
             ({".mean(-1, keepdim=True)": ".mean()"}, "about 1,"),
             ({".mean(-1, keepdim=True)": ".sum(-1, keepdim=True) / 16"}, "vectors of 8 entries"),
+            (
+                "def rms_norm(x):\n    x = x / x.abs().max().clamp(min=1)\n"
+                "    return x / (x * x).mean(-1, keepdim=True).sqrt().clamp(min=1e-3)",
+                "in one tensor",
+            ),
             ({" + 1e-6": ""}, "a row of zeros"),
             ({".to(x.dtype)": ""}, "should be fp16"),
             ({".to(x.dtype)": ".half()"}, "should be fp32"),
@@ -250,6 +256,7 @@ def my_update(model, optimizer, scheduler, scaler, micro_batches):
         ],
         [
             ({"/ count": "/ len(micro_batches)"}, "a norm of 0.64", "number of micro-batches"),
+            ({"!= -100": "> 0"}, "needs no clipping"),
             ({"/ count": "/ targets.numel() / 2"}, "a norm of 0.005"),
             (
                 {', reduction="sum") / count': ") / len(micro_batches)"},

@@ -137,15 +137,15 @@ _REPAIR_FAULTS = {
 
 @torch.no_grad()
 def _trained_model(poisoned: bool, device: torch.device) -> nn.Module:
-    model = new_model(device=device)[:3]  # the three blocks
+    model: Any = new_model(device=device)[:3]  # the three blocks
     del model[-1].relu  # so that the very last module is a BatchNorm layer
     with autocast(device, "fp16"):
         for images, _ in batches_with_outlier(2, 1, 65000 if poisoned else 1, device=device):
             model(images)
     for layer, momentum in zip(batchnorms(model), (0.1, 0.05, 0.2), strict=True):
         layer.momentum = momentum
-        layer.weight += 0.5  # so that a reset shows
-        layer.bias += 0.1
+        for weight in layer.parameters():
+            weight.add_(0.25)  # so that a reset shows
     return model.eval()
 
 

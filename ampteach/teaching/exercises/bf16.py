@@ -53,6 +53,8 @@ def _examine_average(answer: Any, device: torch.device) -> str:
             answer(read_only, torch.zeros_like(start), far.clone(), 0.5)
         except RuntimeError:
             return ""
+        if read_only.stride() != (0,):  # it has replaced the tensor's data
+            return ""
         return "Your function never writes to that tensor. Change it in place, as copy_ and += do."
 
     need(

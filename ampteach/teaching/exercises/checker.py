@@ -39,7 +39,7 @@ EXERCISES = {
 def check(exercise: str, answer: Any, device: str | torch.device | None = None) -> Verdict:
     """Run your answer to an exercise, and say what is still wrong. A wrong answer never raises.
 
-    The result has `passed`, `message`, `hints` and `solution`.
+    The result has `passed`, `message`, `cause`, `hints` and `solution`.
     """
     if not isinstance(exercise, str) or exercise not in EXERCISES:
         raise unknown("exercise", exercise, EXERCISES)

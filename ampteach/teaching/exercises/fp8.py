@@ -62,10 +62,12 @@ _VALUE_FAULTS = {
 
 
 def _examine_quantize(answer: Any, device: torch.device) -> str:
-    sample = torch.randn(16, 16).to(device)
+    sample = torch.randn(32, 32).to(device)
     positive = sample.where(sample > 0, 0.01 * sample)
     ordinary = [(x, dtype) for dtype in _ROUNDING for x in (positive, -3 * positive)]
-    extreme = [(size * sample.view(4, 8, 8), dtype) for dtype in _ROUNDING for size in (1e-7, 1e5)]
+    extreme = [
+        (size * sample.view(4, 16, 16), dtype) for dtype in _ROUNDING for size in (1e-7, 1e5)
+    ]
 
     def cause(which: int, faults: dict[str, Any]) -> str:
         return matching_fault(

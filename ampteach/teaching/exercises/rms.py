@@ -19,7 +19,9 @@ def exact_rms_norm(x: Tensor, eps: float) -> Tensor:
 def rows_of_size(size: float, device: torch.device, dtype: torch.dtype = torch.float16) -> Tensor:
     """Rows of 16 entries, whose root mean squares go from half of `size` to twice `size`."""
     sizes = size * torch.linspace(0.5, 2, 12).view(2, 6, 1)
-    return (sizes * exact_rms_norm(torch.randn(2, 6, 16), 0)).to(device, dtype)
+    rows = sizes * exact_rms_norm(torch.randn(2, 6, 16), 0)
+    rows[1, 2] = -rows[1, 2].abs()
+    return rows.to(device, dtype)
 
 
 def _squares_in_fp16(x: Tensor) -> Tensor:
@@ -29,7 +31,9 @@ def _squares_in_fp16(x: Tensor) -> Tensor:
 _FAULTS = {
     "the squares are computed in fp16. The square of 256 or more overflows to inf, and dividing "
     "by inf gives 0.": _squares_in_fp16,
-    "you take the sum of the squares. Take their mean.": lambda x: exact_rms_norm(x, 0) / 4,
+    "you divide by the root of the sum of the squares. Use their mean.": lambda x: (
+        exact_rms_norm(x, 0) / 4
+    ),
 }
 
 
@@ -41,9 +45,10 @@ def need_rms_norm(answer: Any, sizes: Sequence[float], eps: float, device: torch
         return [tensor(function(x.clone()), x.shape) for x in probes]
 
     cause = partial(matching_fault, results, answer, _FAULTS, TOLERANCE)
-    for size in (*sizes, 0):
-        x = rows_of_size(size, device)
+    trials = {f"For entries of about {size:,g}": rows_of_size(size, device) for size in sizes}
+    trials["For a row of zeros"] = rows_of_size(0, device)
+    trials["For large, small and zero rows in one tensor"] = torch.cat(list(trials.values()))
+    for what, x in trials.items():
         found = tensor(answer(x.clone()), x.shape)
-        what = f"For entries of about {size:,g}" if size else "For a row of zeros"
         need_close(found, exact_rms_norm(x, eps), TOLERANCE, f"{what}, the result", cause)
     need_dtype(found, torch.float16)

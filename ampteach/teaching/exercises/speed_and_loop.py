@@ -154,6 +154,7 @@ _WRONG_LOSSES = {
 
 def _examine_update(answer: Any, device: torch.device) -> str:
     first, second = (uneven_batches(step, device=device) for step in (0, 1))
+    first[0][1][:, -2:] = 0  # 0 is a target like any other
     batches = [first, [second[1], first[1], second[0]]]
     model = new_decoder(device=device)
     UpdateCheck(answer, model, batches, _whole_loss, _WRONG_LOSSES).examine(scheduled=True)

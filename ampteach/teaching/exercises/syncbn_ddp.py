@@ -20,7 +20,7 @@ from ampteach.teaching.exercises.judging import (
 from ampteach.training.ranks import RankError, on_ranks
 
 _PATIENCE = 10  # seconds
-_TOLERANCE = 1e-3
+_TOLERANCE, _FP32_TOLERANCE = 1e-3, 1e-6
 
 Counts = tuple[int, int]  # of labelled pixels, on each rank
 _BOTH_LABELLED = ((100, 100), (256, 5), (30, 90))
@@ -155,6 +155,11 @@ def _examine_pool(answer: Any, device: torch.device) -> str:
             f"It is right for small means. But when {_LARGE_MEAN:,} is added to every mean, the "
             f"variance should stay {right:.4g}, and yours becomes {found:.4g}.",
             partial(_lost_in_fp32, answer, rows, right, device),
+        )
+        found, right = (pooled(f, rows, 0, _LARGE_MEAN) for f in (answer, pool))
+        need(
+            math.isclose(found, right, rel_tol=_FP32_TOLERANCE),
+            f"With large means, the mean should be {right:,.2f}. Yours is {found:,.2f}.",
         )
     return f"Those are the statistics of the joined batch, even around a mean of {_LARGE_MEAN:,}."
 

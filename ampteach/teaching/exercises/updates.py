@@ -173,7 +173,7 @@ class UpdateCheck:
                 "the gradients are clipped while they are still scaled. Unscale them first."
             )
         faults: dict[str, Any] = {
-            "the gradient is not clipped.": [self._right(trial) for trial in _ORDINARY]
+            "the gradient's norm is not clipped.": [self._right(trial) for trial in _ORDINARY]
         }
         for words, loss in self.wrong_losses.items():
             wrong = [self._gradient(loss, batch) for batch in self.batches]

@@ -19,7 +19,7 @@ from ampteach.teaching.exercises.judging import (
 from ampteach.teaching.exercises.rms import exact_rms_norm, need_rms_norm, rows_of_size
 
 _EPS = 1e-8
-_VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.02
+_VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 0.002, 0.02
 
 
 def rms_norm(x: torch.Tensor) -> torch.Tensor:
