@@ -50,7 +50,7 @@ class Control(widgets.VBox):
         look = {
             "description": parameter.name,
             "tooltip": parameter.meaning,
-            "style": {"description_width": "6.5em"},
+            "style": {"description_width": "7.8em"},
             "layout": widgets.Layout(width="auto", flex="1 1 auto"),
             "options": [(parameter.label(stop), stop) for stop in parameter.stops],
             "value": parameter.default,
@@ -115,5 +115,5 @@ class Control(widgets.VBox):
             self._changed(change.owner.in_browser)
 
     def _say(self, markup: str) -> None:
-        look = "font-size:11px;line-height:1.2;opacity:.75;margin:-4px 0 4px 8.4em"
+        look = "font-size:11px;line-height:1.2;opacity:.75;margin:-4px 0 4px 9.9em"
         self.caption.value = f'<div style="{look}">{markup}</div>'

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
@@ -136,8 +137,7 @@ def draw_panel(axes: Axes, key: str, lines: Lines, ceiling: float, steps: int = 
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", color="0.92")
     if signed:
-        axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.yaxis.set_major_formatter(_signed_power)
+        _signed_ticks(axes.yaxis)
     else:
         style.log_ticks(axes.yaxis, base)
     return used
@@ -174,6 +174,19 @@ def _keep_visible(
             look["lw"] = max(look["lw"], widest + _RIM)
             look["ms"] = 2 * (look["lw"] + style.LINE_WIDTH)  # for a point with no neighbour
     return widened
+
+
+def _signed_ticks(axis: Axis) -> None:
+    """Label an axis of signed heights with powers of ten or, between those, with round values."""
+    low, high = axis.get_view_interval()
+    if high - low >= 2:  # then there are two powers of ten to label
+        axis.set_major_locator(MaxNLocator(6, integer=True))
+        axis.set_major_formatter(_signed_power)
+        return
+    evenly_spaced = 2 * np.sinh(np.linspace(low, high, 6)[1:-1] * math.log(10))
+    values = np.array([float(f"{value:.2g}") for value in evenly_spaced])
+    labels = [f"{value:g}".replace("-", "−") for value in values]
+    axis.set_ticks(_heights(values, 10, signed=True), labels)
 
 
 def _signed_power(height: float, position: object) -> str:

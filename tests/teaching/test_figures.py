@@ -38,7 +38,16 @@ def test_any_losses_give_a_figure(losses):
 @pytest.mark.parametrize("name", cases.NAMES)
 @pytest.mark.parametrize(
     "values",
-    [(3, -1e4), (1e38, -1e38), (1e-45, 1e38), (1e-4, 3e-4), (1.1e-5, 2e-5), (1e7, 3e7), (2e4, 9e4)],
+    [
+        (3, -1e4),
+        (-2e7, -9e7),
+        (1e38, -1e38),
+        (1e-45, 1e38),
+        (1e-4, 3e-4),
+        (1.1e-5, 2e-5),
+        (1e7, 3e7),
+        (2e4, 9e4),
+    ],
 )
 def test_no_text_of_a_widgets_figure_collides_with_another(name, values):
     panels, run = cases.find(name).panels, run_of([1.0, 1.0, math.nan])
@@ -62,6 +71,15 @@ def test_a_failing_run_shows_beneath_runs_that_are_the_same_until_it_fails(steps
     for run in runs:
         in_its_colour = np.abs(panel - to_rgb(style.colour(run.variant))).max(-1) < 0.02
         assert in_its_colour.sum() >= 5, run.variant
+
+
+@pytest.mark.parametrize("losses", [[-110.0, -270.0], [-2e7, -9e7], [-0.3, 0.5]])
+def test_the_ticks_of_a_negative_loss_are_short_and_true(losses):
+    axes = Figure().subplots()
+    draw_panel(axes, "loss", [(run_of(losses), {})], math.inf)
+    labels = [float(label.get_text().replace("−", "-")) for label in axes.get_yticklabels()]
+    assert len(set(labels)) == 4 and labels == [float(f"{value:.2g}") for value in labels]
+    assert labels == pytest.approx(2 * np.sinh(axes.get_yticks() * math.log(10)))
 
 
 def test_labels_stay_text():
