@@ -18,6 +18,7 @@ GLOSSARY = Path(__file__).parent.parent / "notebooks/glossary.ipynb"
 # A term is found by its heading, in any case and also in the plural, unless it has a pattern here.
 # A word with a second meaning in the course is matched only in forms that cannot have that meaning.
 SPELLINGS = {
+    "Absorption": r"absorption|swamping|swallowed",
     "Activation": r"activations?(?! function| checkpoint)",
     "Attention logit": r"attention (?:logit|score)s?",
     "Block scaling": r"block scal(?:ing|es?)",
