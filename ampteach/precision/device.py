@@ -44,8 +44,8 @@ def missing_kernels(device: torch.device | None = None) -> str | None:
         return None
     try:
         targets, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
-    except (RuntimeError, AssertionError):  # CUDA does not start, and will say why when it is used
-        return None
+    except (RuntimeError, AssertionError, AttributeError):
+        return None  # CUDA is only emulated, or it does not start and will say why when it is used
     if not targets or any(_runs_on(target, capability) for target in targets):
         return None
     return (
