@@ -51,6 +51,25 @@ def test_a_wrong_answer_gets_its_measurement_and_its_own_cause_or_none(name, ind
     assert_told(verdict(name, edited(name, answer)), Told(*told))
 
 
+def test_a_slow_import_on_the_ranks_is_no_hang(monkeypatch):
+    slow_to_load = """
+import os, time
+def load(function):
+    if os.environ.get("ANSWER_IS_LOADED") is None:
+        os.environ["ANSWER_IS_LOADED"] = "1"
+        time.sleep(4)
+    return function
+class Answer:
+    def __init__(self, function): self.function = function
+    def __call__(self, *args): return self.function(*args)
+    def __reduce__(self): return load, (self.function,)
+masked_mean = Answer(masked_mean)
+"""
+    monkeypatch.setattr(syncbn_ddp, "_PATIENCE", 3)
+    result = verdict("masked_mean", solution("masked_mean") + slow_to_load)
+    assert result.passed, result.message
+
+
 def test_a_fault_is_named_only_if_it_alone_matches_on_every_input():
     def results(function):
         return [function(x) for x in (2.0, 3.0)]

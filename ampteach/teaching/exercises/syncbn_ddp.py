@@ -19,7 +19,7 @@ from ampteach.teaching.exercises.judging import (
 )
 from ampteach.training.ranks import RankError, on_ranks
 
-_PATIENCE = 10  # seconds
+_PATIENCE, _LOADING_LIMIT = 10, 180  # seconds
 _TOLERANCE, _FP32_TOLERANCE = 1e-3, 1e-6
 
 Counts = tuple[int, int]  # of labelled pixels, on each rank
@@ -42,6 +42,11 @@ def _on_a_rank(
     if isinstance(result, Tensor) and result.requires_grad and result.numel() == 1:
         result.backward()
     return result.detach() if isinstance(result, Tensor) else result, own.grad
+
+
+def _load(rank: int, device: torch.device, answer: Any) -> None:
+    """Receiving `answer` and running the solution import all that a trial needs."""
+    _on_a_rank(rank, device, masked_mean, torch.ones(2, 16, 16), _masks((1, 1)))
 
 
 def _masks(counts: Counts) -> Tensor:
@@ -68,6 +73,8 @@ _MEAN_FAULTS = {
 
 def _examine_mean(answer: Any, device: torch.device) -> str:
     losses = 1 + torch.rand(2, 16, 16)
+    # On a busy machine the imports alone can outlast our patience, and would look like a hang.
+    on_ranks(_load, answer, device=device, timeout=_LOADING_LIMIT)
 
     @cache
     def averaged_gradient(counts: Counts) -> Tensor:
