@@ -15,10 +15,9 @@ from ampteach.training.cipher import cipher_batches, evaluate_decoder, new_decod
 from ampteach.training.record import Run
 
 FP16_MAX = torch.finfo(torch.float16).max
-# Even with QK-norm, the loss stays at chance until a head finds the right key. That wait varies
-# widely between seeds, and the noise of a smaller batch makes it longer. With batches of 16 the
-# longest wait in 70 seeds was about 120 steps.
-BATCH_SIZE, STEPS = 16, 200
+# Even with QK-norm, the loss stays at chance until a head finds the right key. The gradient noise
+# of a smaller batch makes that wait longer, and on some seeds too long for this run.
+BATCH_SIZE = 16
 
 
 class PlainAttention(nn.Module):
@@ -32,6 +31,9 @@ class PlainAttention(nn.Module):
 
 def train(s: Settings, seed: int, device: torch.device) -> Steps:
     model = new_decoder(seed, device, s.qk_norm)
+    # At this learning rate, learned gains can grow until the softmax saturates after all.
+    model.block.q_norm.requires_grad_(False)
+    model.block.k_norm.requires_grad_(False)
     if s.attention == "plain":
         model.block.attention = PlainAttention()
     optimizer = torch.optim.AdamW(model.parameters(), s.lr, betas=(0.9, 0.95), weight_decay=0)
@@ -74,10 +76,10 @@ CASE = Case(
     name="logit_growth",
     parameters=(
         Number("lr", "AdamW's learning rate", 0.15, 1e-6, 2, (0.01, 0.02, 0.05, 0.1, 0.15, 0.3)),
-        Choice("qk_norm", "apply RMSNorm to the queries and keys", (False, True)),
+        Choice("qk_norm", "normalise queries and keys, with gains fixed at 1", (False, True)),
         Choice("attention", "plain is written out; fused is one PyTorch call", ("plain", "fused")),
         parameters.precision(),
-        parameters.steps(STEPS),
+        parameters.steps(160),
     ),
     controls=("lr", "precision", "attention", "qk_norm"),
     panels=("loss", "largest_product"),

@@ -11,7 +11,7 @@ from ampteach.cases.logit_growth import PlainAttention
 from ampteach.cases.rope_bf16 import MatmulRotary
 from ampteach.training import cipher
 from ampteach.training.attention import AttentionProbe
-from ampteach.training.decoder import Rotary
+from ampteach.training.decoder import HEAD_SIZE, Rotary
 from ampteach.training.fp8_linear import HEADROOM, HISTORY, SCALINGS, Fp8Linear
 
 TOKENS, TARGETS = next(cipher.cipher_batches(1))
@@ -96,3 +96,11 @@ def test_the_rotary_angles_use_no_matmul_that_autocast_or_tf32_could_round():
 def test_the_rope_case_is_fixed_by_the_elementwise_product():
     broken, fixed = (ampteach.run("rope_bf16", variant, steps=1) for variant in ("broken", "fixed"))
     assert type(broken.model.rotary) is MatmulRotary and type(fixed.model.rotary) is Rotary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [117, 1025])  # a long wait at chance; gains that grow if learned
+def test_qk_norm_bounds_the_logits_and_learns_on_hard_seeds(seed):
+    run = ampteach.run("logit_growth", "fixed", seed)
+    assert max(run.history["largest_product"]) < 1.01 * HEAD_SIZE
+    assert run.metrics["accuracy"] > 0.8
