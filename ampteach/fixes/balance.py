@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Each loss is first scaled to about 2**10, where small gradients survive in fp16, then lower.
-_FIRST_SIZE, _HIGHEST_SCALE, _BACK_OFF, _TRIES = 10, 24, 6, 8  # the first three are exponents of 2
+# Scales are tried from the top, as by GradScaler. These are exponents of 2.
+_FIRST_SCALE, _BACK_OFF = 16, 8
+_SMALL_LOSS, _HIGHEST_SCALE = 10, 24  # a small loss starts higher, scaled to about 2**10
+_LOWEST_LOSS = -32  # a gradient that overflows with the loss scaled down to this is not finite
 _PIECE = 2**22
 _UNDER_FSDP = (
     "FSDP reduces and frees gradients itself, so one loss's cannot be taken alone; measure on a "
@@ -41,9 +43,9 @@ def measure_loss_gradients(
 ) -> LossGradients:
     """Back-propagate each loss alone. Call it with unscaled losses, before `backward()`.
 
-    It touches neither `.grad` nor your scaler, and keeps the graph. Each loss gets a scale of its
-    own, lowered until its fp16 gradients fit, because the scaler's suits only their sum. Costs
-    one backward pass a loss, and more after an overflow.
+    It touches neither the parameters' `.grad` nor your scaler, and keeps the graph. Each loss gets
+    a scale of its own, lowered until its fp16 gradients fit, because the scaler's suits only their
+    sum. Costs one backward pass a loss, and more after an overflow.
 
     It measures this rank's losses. With a `group`, such as `dist.group.WORLD`, it measures the mean
     over those ranks, which is what DDP applies; every one of them must then make the call.
@@ -120,9 +122,11 @@ def _gradient(loss: Tensor, parameters: list[Tensor], group: "dist.ProcessGroup 
     size = sum(p.numel() * (2 if p.is_complex() else 1) for p in parameters)
     flat = torch.zeros(size, dtype=torch.float32, device=parameters[0].device)
     value = _mean_over_ranks(loss.detach().abs().to(flat, copy=True), group).item()
-    first = min(_FIRST_SIZE - math.frexp(value)[1], _HIGHEST_SCALE)
-    for attempt in range(_TRIES if math.isfinite(value) else 0):
-        scale = 2.0 ** (first - attempt * _BACK_OFF)
+    magnitude = math.frexp(value)[1]
+    first = min(max(_SMALL_LOSS - magnitude, _FIRST_SCALE), _HIGHEST_SCALE)
+    last = _LOWEST_LOSS - min(max(magnitude, 0), 90)  # 2**last must not be 0 in fp32
+    for exponent in range(first, last, -_BACK_OFF) if math.isfinite(value) else ():
+        scale = 2.0**exponent
         flat.zero_()
         if loss.requires_grad:
             parts = torch.autograd.grad(

@@ -50,8 +50,8 @@ class BF16AdamW(torch.optim.Optimizer):
     """AdamW whose weights and state are bf16. Parameters in fp32 get the ordinary update.
 
     With `rounding="kahan"`, what a weight could not absorb is carried to its next step, at 2 more
-    bytes for each. With "stochastic", the new weight is rounded at random. Either way Adam's two
-    moments are rounded at random, since bf16 would swallow their small changes too.
+    bytes for each. With "stochastic", the new weight is rounded at random. Adam's two moments and
+    the carry are always rounded at random, since bf16 would lose their small changes too.
 
     The random bits depend only on `seed`, the step and the parameter's place. So replicas under DDP
     stay equal, a resumed run continues exactly, and the global generator is left alone. It works
@@ -174,16 +174,17 @@ def _update_bucket(
     if carry:
         weight.add_(carry[0])
     _step_in_fp32(weight, grad, mean, square, group, step)
-    if stored[_WEIGHT][0].dtype == torch.bfloat16:
-        _round_in_place(flat[_MEAN : _SQUARE + 1], _noise(mean, chance))
-        if not carry:
-            _round_in_place(_with_safe_nans(weight), _noise(weight, chance))
-    for place in (_WEIGHT, _MEAN, _SQUARE):
-        torch._foreach_copy_(stored[place], wide[place])
+    is_bf16 = stored[_WEIGHT][0].dtype == torch.bfloat16
+    if is_bf16 and not carry:
+        _round_in_place(_with_safe_nans(weight), _noise(weight, chance))
+    torch._foreach_copy_(stored[_WEIGHT], wide[_WEIGHT])
     if carry:  # the weight in fp32, less the weight as it was stored
         torch._foreach_copy_(wide[_CARRY], stored[_WEIGHT])
         torch.sub(weight, carry[0], out=carry[0])
-        torch._foreach_copy_(stored[_CARRY], wide[_CARRY])
+    if is_bf16:
+        _round_in_place(flat[_MEAN:], _noise(mean, chance))
+    for place in range(_MEAN, len(stored)):
+        torch._foreach_copy_(stored[place], wide[place])
 
 
 def _step_in_fp32(

@@ -17,9 +17,11 @@ def recalibrate_batchnorm(model: M, batches: Iterable[Any]) -> M:
     """Replace the running statistics by their average over `batches`, and return `model`.
 
     A batch is the model's input, or a list or tuple that starts with it, as a DataLoader gives. A
-    tensor is moved to the model's device. Unlike `torch.optim.swa_utils.update_bn`, this keeps
-    dropout off, leaves layers held by `freeze_batchnorm` alone, and puts the old statistics back
-    if anything goes wrong. A warning names the layers that were left as they were.
+    tensor is moved to the model's device. Every batch counts the same, whatever its size.
+
+    Unlike `torch.optim.swa_utils.update_bn`, this keeps dropout off, leaves layers held by
+    `freeze_batchnorm` alone, and puts the old statistics back if anything goes wrong. A warning
+    names the layers that were left as they were.
     """
     if isinstance(batches, torch.Tensor):
         raise TypeError("batches is one tensor; pass several, such as images.split(32)")
@@ -40,11 +42,13 @@ def recalibrate_batchnorm(model: M, batches: Iterable[Any]) -> M:
         if not layers:
             raise ValueError(f"{type(model).__name__} has no unfrozen BatchNorm statistics")
         saved = {layer: [b.clone() for b in layer.buffers()] for layer in layers.values()}
+        averages = {layer: _Average() for layer in layers.values()}
         for layer in layers.values():
             undo.callback(_restore, layer, saved[layer])
             finish.callback(setattr, layer, "momentum", layer.momentum)
             layer.reset_running_stats()  # NaN survives any average that starts from it
-            layer.momentum = None  # every batch counts the same
+            layer.momentum = 1.0  # so the buffers hold each batch's own statistics
+            finish.enter_context(layer.register_forward_hook(averages[layer].add))
 
         device = next(iter(saved.values()))[0].device
         seen = 0
@@ -56,6 +60,7 @@ def recalibrate_batchnorm(model: M, batches: Iterable[Any]) -> M:
             raise ValueError("batches is empty; the statistics were left as they were")
         measured = set()
         for name, layer in layers.items():
+            averages[layer].write(layer)
             if not all(buffer.isfinite().all() for buffer in layer.buffers()):
                 raise ValueError(
                     f"these batches make the statistics of {name or 'this layer'} non-finite, so "
@@ -68,6 +73,23 @@ def recalibrate_batchnorm(model: M, batches: Iterable[Any]) -> M:
         undo.pop_all()
     _warn_of_others(model, measured)
     return model
+
+
+class _Average:
+    """Kept in fp32 at least: a running average in 16-bit buffers soon stops moving."""
+
+    def __init__(self) -> None:
+        self.total, self.count = torch.zeros(()), 0
+
+    def add(self, layer: Any, inputs: Any, output: Any) -> None:
+        both = torch.stack([layer.running_mean, layer.running_var])
+        self.total = self.total + both.to(torch.promote_types(both.dtype, torch.float32))
+        self.count += 1
+
+    def write(self, layer: Any) -> None:
+        if self.count:
+            layer.running_mean.copy_(self.total[0] / self.count)
+            layer.running_var.copy_(self.total[1] / self.count)
 
 
 def _warn_of_others(model: nn.Module, measured: set[str]) -> None:

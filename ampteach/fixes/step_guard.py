@@ -38,9 +38,7 @@ class StepGuard:
         """
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        norm = nn.utils.get_total_norm(
-            [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        )
+        norm = nn.utils.get_total_norm([_measurable(gradient) for gradient in gradients])
         if hasattr(norm, "full_tensor"):  # under FSDP2 each rank has measured only its shards
             norm = norm.full_tensor()
         self.norm = norm.item()
@@ -59,3 +57,11 @@ class StepGuard:
                 "divides by zero, or gradients that are not cleared after a skipped step."
             )
         return False
+
+
+def _measurable(gradient: torch.Tensor) -> torch.Tensor:
+    """A tensor with the same norm. That of a finite fp16 gradient may not fit fp16."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if values.dtype == torch.float16:
+        return torch.linalg.vector_norm(values, dtype=torch.float32)
+    return values

@@ -99,3 +99,12 @@ def test_it_never_says_0_for_want_of_a_graph():
 def test_the_gradient_of_an_activation_can_be_measured():
     hidden = 2 * torch.ones(4, requires_grad=True)
     assert measure_loss_gradients({"a": 3 * hidden.sum()}, [hidden]).norms == {"a": 6}
+
+
+@pytest.mark.parametrize("constant", [0, 1e4, 1e12])
+def test_a_constant_in_the_loss_does_not_change_the_gradient(constant):
+    layer = nn.Linear(1, 1, bias=False)
+    with torch.autocast("cpu", torch.float16):
+        loss = 1e-8 * layer(torch.ones(1)).float().sum() + constant
+    norm = measure_loss_gradients({"l": loss}, layer.parameters()).norms["l"]
+    assert norm == pytest.approx(1e-8, rel=0.01, abs=0)

@@ -188,3 +188,14 @@ def test_every_number_gets_its_own_update_whatever_the_shapes(dtype):
             optimizer.step()
     for weight, master in zip(ours, masters, strict=True):
         torch.testing.assert_close(weight.float(), master, atol=0.003, rtol=2**-8)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_steps_too_small_for_a_bf16_carry_still_land(rounding):
+    weight = torch.full((2**14,), 1.5, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = fixes.BF16AdamW([weight], 2e-6, weight_decay=0, rounding=rounding)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(2000):
+        optimizer.step()
+    held = weight.double() + optimizer.state[weight].get("carry", 0)
+    assert 1.5 - held.mean().item() == pytest.approx(2000 * 2e-6, rel=0.05)

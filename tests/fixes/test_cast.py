@@ -109,3 +109,9 @@ def test_after_bad_arguments_the_model_is_as_it_was(dtype, keep, error):
     with pytest.raises(error, match=r"int8|blok"):
         fixes.cast_except(model := Stack(), dtype, keep)
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_kept_modules_output_follows_a_later_cast_of_the_model(dtype):
+    model = fixes.cast_except(Stack(), torch.float16, "block").to(dtype)
+    assert model(torch.full((4,), 1e7, dtype=dtype)).isfinite().all()

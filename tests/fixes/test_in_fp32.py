@@ -251,3 +251,27 @@ def test_it_holds_when_compiled(breaks):
     inside.sum().backward()
     assert (inside == 320).all() and (total == 320).all() and (x.grad == 1).all()
     assert outside.isinf().all()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_copy_made_by_indexing_is_fp32_and_a_view_is_not(compiled):
+    @in_fp32()
+    def run(x):
+        copies = [x[INDEX], x.T.contiguous(), x.T.reshape(-1)]
+        views = [x[0], x.contiguous(), x.reshape(-1)]
+        views[0].zero_()
+        return [copy.mul_(320) for copy in copies], views
+
+    run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
+    copies, views = run(x := large())
+    assert all((copy == 102_400).all() for copy in copies) and not x[0].any()
+    assert all(view.dtype == torch.float16 for view in views)
+
+
+def test_a_decorated_generator_is_inside_it_only_while_it_runs():
+    @in_fp32()
+    def squares():
+        yield large() * large()
+
+    for square in squares():
+        assert square.isfinite().all() and (large() * large()).isinf().all()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
-from ampteach.fixes import fp32_island
+from ampteach.fixes import cast_except, fp32_island
 
 Pair = namedtuple("Pair", "value index")
 
@@ -263,3 +263,28 @@ def test_a_graph_may_break_inside_it_and_start_at_its_result():
     for part in model:
         part.compile(backend="aot_eager")
     assert expected.isfinite().all() and torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    "name",
+    ["embed_tokens", "rotary_emb", "layers.0", "layers.0.self_attn", "layers.0.self_attn.k_proj"],
+)
+def test_a_16_bit_llama_generates_with_an_island_and_a_cache(name, cache):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_attention_heads=2, **sizes)
+    model, tokens = transformers.LlamaForCausalLM(config).half().eval(), torch.tensor([[3, 5, 6]])
+    options = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 3}
+    options |= {"max_new_tokens": 3, "cache_implementation": cache, "pad_token_id": 0}
+    before = copy.deepcopy(model).generate(tokens, **options).logits
+    kept = cast_except(copy.deepcopy(model), torch.float16, f"model.{name}")
+    fp32_island(model.model.get_submodule(name))
+    # There Llama builds its rotary tables or its cache with the result's dtype, and torch refuses.
+    if name == "embed_tokens" or (name.endswith("k_proj") and cache == "static"):
+        with pytest.raises(RuntimeError, match="same"):
+            model.generate(tokens, **options)
+        model = kept
+    for fixed in (model, kept):
+        after = fixed.generate(tokens, **options).logits
+        torch.testing.assert_close(torch.stack(after), torch.stack(before), atol=0.002, rtol=0.01)

@@ -53,3 +53,10 @@ def test_a_failure_loses_nothing(batches, message):
     with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
         recalibrate_batchnorm(layer, batches)
     assert unchanged(layer, before) and layer.momentum == 0.1
+
+
+def test_the_average_of_many_batches_is_right_in_bf16_buffers():
+    layer = nn.BatchNorm1d(4).bfloat16()
+    batches = [(torch.randn(64, 4) + 2 + (step >= 300)).bfloat16() for step in range(600)]
+    recalibrate_batchnorm(layer, batches)
+    assert (layer.running_mean - 2.5).abs().max() < 0.03 > (layer.running_var - 1).abs().max()

@@ -56,3 +56,10 @@ def test_bad_settings_are_named():
         guarded(max_norm=0)
     with pytest.raises(ValueError, match="patience must be at least 1"):
         guarded(patience=0)
+
+
+def test_a_finite_fp16_gradient_whose_norm_is_beyond_fp16_is_clipped():
+    weight = torch.zeros(100, dtype=torch.float16, requires_grad=True)
+    weight.grad = torch.full_like(weight, 10_000)
+    guard = fixes.StepGuard(torch.optim.SGD([weight], lr=1), max_norm=10)
+    assert guard.step() and round(guard.norm) == 1e5 and (weight + 1).abs().max() < 0.01

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils._contextlib import context_decorator
 from torch.utils.checkpoint import _CheckpointFrame
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,7 +42,7 @@ def let_graphs_take_subclasses() -> None:
     from torch._functorch import config
 
     if getattr(config, "check_custom_op_aliasing", False):
-        config.check_custom_op_aliasing = False
+        config.check_custom_op_aliasing = False  # type: ignore[attr-defined]
 
 
 def subclasses_off() -> AbstractContextManager[Any]:
@@ -51,6 +52,19 @@ def subclasses_off() -> AbstractContextManager[Any]:
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor and to its views."""
     return tensor._version
+
+
+def is_copy(result: Tensor, source: Tensor) -> bool:
+    """Whether `result` surely has memory of its own."""
+    if torch.compiler.is_compiling():
+        return result is not source and result._base is None
+    plain = type(source) in (Tensor, nn.Parameter)
+    return plain and not torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+
+
+def decorate(block: Callable[[], AbstractContextManager[Any]], function: F) -> F:
+    """As `torch.no_grad()` does: a generator is inside the block only while it runs."""
+    return context_decorator(block, function)
 
 
 def child(parent: nn.Module, name: str) -> nn.Module | None:

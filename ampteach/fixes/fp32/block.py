@@ -9,7 +9,7 @@ that it goes on sharing memory. A call that writes to an operand has its result 
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -18,22 +18,38 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import _torch_private as private
-from .functions import NO_ARITHMETIC, UPDATE_STATISTICS, is_in_place
+from .functions import NO_ARITHMETIC, UPDATE_STATISTICS, VIEW_OR_COPY, is_in_place
 from .nested import HALF, half_dtype_in, map_tensors, tensors_in, widen
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
-@contextmanager
-def in_fp32() -> Iterator[None]:
+class in_fp32:
     """A block, or a decorator, in which autocast is off and 16-bit operands are widened as used.
 
     A request for 16 bits, such as `.half()` or `dtype=torch.bfloat16`, gives fp32. A write to a
     tensor that is 16-bit already still lands in it. Results leave the block as fp32. It holds in
     backward too: for custom autograd functions, and for checkpoints that are made inside it.
     """
+
+    def __init__(self) -> None:
+        self._entered: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(fp32_block())
+        self._entered[-1].__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+    def __call__(self, function: private.F) -> private.F:
+        return private.decorate(fp32_block, function)
+
+
+@contextmanager
+def fp32_block() -> Iterator[None]:
     if not torch.compiler.is_compiling():  # a compiled graph has the casts written into it
-        private.extend_to_backward(_Widening, in_fp32)
+        private.extend_to_backward(_Widening, fp32_block)
     with _autocast_off(autocast_devices()), _Widening():
         yield
 
@@ -60,6 +76,8 @@ class _Widening(TorchFunctionMode):
             # A recurrent layer refuses an input whose dtype is not that of its weights.
             if isinstance(result, torch.dtype) and _is_called_by("torch.nn.modules.rnn"):
                 return _widen_dtype(result)
+            if name in VIEW_OR_COPY and _is_half_copy(result, args):
+                return result.float()  # or a write to it would be rounded
             return result
         if _is_called_by("torch.distributed."):  # FSDP and the collectives move 16-bit memory
             return func(*args, **kwargs)
@@ -73,6 +91,12 @@ class _Widening(TorchFunctionMode):
             with _autocast_off(devices):
                 return _call_widened(func, name, args, kwargs)
         return _call_widened(func, name, args, kwargs)
+
+
+def _is_half_copy(result: Any, args: tuple[Any, ...]) -> bool:
+    if not (args and isinstance(result, Tensor) and result.dtype in HALF):
+        return False
+    return private.is_copy(result, args[0]) and not _is_called_by("torch.distributed.")
 
 
 def _widen_dtype(value: Any) -> Any:
@@ -135,8 +159,9 @@ def _is_called_by(package: str) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(package):
             return True
-        passes_it_on = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
-        if not (passes_it_on or frame.f_code.co_name == "__torch_function__"):
+        in_torch = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
+        in_a_mode = module == __name__ or frame.f_code.co_name == "__torch_function__"
+        if not (in_torch or in_a_mode):
             return False
         frame = frame.f_back
     return False

@@ -1,14 +1,13 @@
 """Cast a model's weights to 16 bits, except those of the modules that cannot bear it."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from . import _torch_private as private
-from .island import called_parts, cast_floats, make_island
+from .island import OutputDtype, called_parts, cast_floats, make_island
 from .nested import HALF
 
 M = TypeVar("M", bound=nn.Module)
@@ -43,14 +42,17 @@ def cast_except(model: M, dtype: torch.dtype, keep: Iterable[str], narrow: bool 
         return tensor.to(wanted) if tensor.is_floating_point() else tensor
 
     private.convert_tensors(model, convert)
+    leaves = (part for part in _outside(model, kept) if not list(part.children()))
+    was_cast = (part for part in leaves if {w.dtype for w in part.parameters()} == {dtype})
+    output = OutputDtype(dtype, next(was_cast, None))
     for module in sharing:
-        make_island(module, output=dtype)
+        make_island(module, output)
     for module in islands:
-        make_island(module, output=dtype if narrow else None, stay=not narrow)
+        make_island(module, output if narrow else None, stay=not narrow)
     if not narrow:
         for layer in _outside(model, kept):
             if isinstance(layer, nn.RNNBase):  # which checks its input's dtype before it uses it
-                layer.register_forward_pre_hook(partial(_cast_inputs, dtype))
+                layer.register_forward_pre_hook(_cast_inputs)
     return model
 
 
@@ -72,5 +74,5 @@ def _outermost(module: nn.Module, kept: list[nn.Module]) -> list[nn.Module]:
     return [part for child in module.children() for part in _outermost(child, kept)]
 
 
-def _cast_inputs(dtype: torch.dtype, layer: nn.Module, args: Any) -> Any:
-    return cast_floats(args, dtype)
+def _cast_inputs(layer: nn.Module, args: Any) -> Any:
+    return cast_floats(args, next(layer.parameters()).dtype)

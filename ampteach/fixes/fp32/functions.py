@@ -12,6 +12,7 @@ VIEWS = _names(
     resolve_conj resolve_neg select slice_inverse split split_with_sizes squeeze swapaxes swapdims t
     tensor_split transpose unbind unflatten unfold unsqueeze values view view_as vsplit xpu"""
 )
+VIEW_OR_COPY = _names("__getitem__ contiguous flatten ravel reshape reshape_as")
 _CHANGES_OF_METADATA = _names(
     """__delete__ __set__ __setstate__ as_strided_ detach_ requires_grad_ resize_ resize_as_ set_
     share_memory_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"""

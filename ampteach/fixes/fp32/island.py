@@ -13,13 +13,24 @@ import torch
 from torch import nn
 
 from . import _torch_private as private
-from .block import autocast_devices, in_fp32
+from .block import autocast_devices, fp32_block
 from .inputs import WideInputs
 from .nested import HALF, half_dtype_in, map_tensors, tensors_in
 from .result import mark
 
 M = TypeVar("M", bound=nn.Module)
 _BATCHNORM = nn.modules.batchnorm._BatchNorm
+
+
+class OutputDtype:
+    """The dtype of the model around an island. It follows a later `.float()` or `.bfloat16()`."""
+
+    def __init__(self, dtype: torch.dtype, neighbour: nn.Module | None) -> None:
+        self.dtype, self.neighbour = dtype, neighbour
+
+    def now(self) -> torch.dtype:
+        weights = [] if self.neighbour is None else list(self.neighbour.parameters())
+        return weights[0].dtype if weights and weights[0].is_floating_point() else self.dtype
 
 
 def fp32_island(module: M) -> M:
@@ -62,7 +73,7 @@ def called_parts(module: nn.Module) -> list[nn.Module]:
     return [part for member in members for part in called_parts(member)]
 
 
-def make_island(module: nn.Module, output: torch.dtype | None = None, stay: bool = False) -> None:
+def make_island(module: nn.Module, output: OutputDtype | None = None, stay: bool = False) -> None:
     """Results are cast to `output`. With `stay`, they stay fp32 as among 16-bit weights."""
     earlier = vars(module).get("forward")
     if isinstance(earlier, Island):
@@ -78,7 +89,7 @@ class Island:
     """Stands in for a module's `forward`, with the same signature."""
 
     def __init__(
-        self, module: nn.Module, earlier: Any, output: torch.dtype | None, stay: bool
+        self, module: nn.Module, earlier: Any, output: OutputDtype | None, stay: bool
     ) -> None:
         self.module, self.earlier, self.output, self.stay = module, earlier, output, stay
 
@@ -92,16 +103,16 @@ class Island:
         if any(t.is_nested and t.layout == torch.strided for t in tensors_in(args)):
             return self._call_with_nested_tensors(among_16_bits, args, kwargs)
         if torch.compiler.is_compiling():  # every operator is in the graph, so none needs a copy
-            with in_fp32():
+            with fp32_block():
                 result = self._forward(args, kwargs)
         else:
             _widen_buffers(self.module)
             inputs = WideInputs((args, kwargs))
-            with in_fp32():
+            with fp32_block():
                 result = self._forward(*inputs.value)
             inputs.write_back()
         if self.output is not None:
-            return cast_floats(result, self.output)
+            return cast_floats(result, self.output.now())
         result = cast_floats(result, torch.float32)  # as for a view of a 16-bit weight
         return mark(result) if among_16_bits else result
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from . import _torch_private as private
-from .functions import NARROWING, WIDENING, is_in_place
+from .functions import NARROWING, UPDATE_STATISTICS, WIDENING, is_in_place
 from .nested import half_dtype_in, map_tensors, widen
+
+_OPERANDS = 3  # of a matmul or of attention, at most
 
 
 class IslandResult(Tensor):
@@ -52,4 +54,12 @@ def _narrowed(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dtype = half_dtype_in((args, kwargs))
     if dtype is None:
         return args, kwargs
-    return map_tensors(lambda t: t.to(dtype) if isinstance(t, IslandResult) else t, (args, kwargs))
+
+    def narrow(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
+
+    # The first operands may be plain fp32, as from a cache that took its dtype from such a result.
+    # The others are left alone: a mask may be fp32, and running statistics must not be copied.
+    first = 1 if name in UPDATE_STATISTICS else _OPERANDS
+    args = (*map_tensors(narrow, args[:first]), *args[first:])
+    return map_tensors(lambda t: narrow(t) if isinstance(t, IslandResult) else t, (args, kwargs))
