@@ -391,3 +391,43 @@ def test_sound_losses_are_no_spikes(loop, loss_at):
     history = loop["History"]()
     spikes = sum(history.record_and_test(loss_at(step)) for step in range(2000))
     assert spikes <= 1 and len(history.losses) == 50
+
+
+def test_a_run_that_diverges_before_its_first_validation_keeps_its_start(loop, path):
+    loop["LR"] = 100.0
+    with pytest.warns(UserWarning, match="has risen from"):
+        loop["train"](loop["set_up"](FP32), FP32, path, stop_at=25)
+    assert validation_of_checkpoint(loop, path) < 4
+
+
+def test_after_an_interrupt_in_validation_the_model_is_in_train_mode(loop):
+    def interrupt(*call):
+        raise KeyboardInterrupt
+
+    model = loop["set_up"](FP32)["model"]
+    with model.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        loop["validate"](model, FP32)
+    assert all(module.training for module in model.modules())
+
+
+def test_a_run_that_stops_before_its_first_save_starts_again_from_the_start(loop, path):
+    parts = loop["set_up"](FP32)
+    first, second = (loop["train"](parts, FP32, path, stop_at=3) for _ in range(2))
+    assert [entry["lr"] for entry in first] == [entry["lr"] for entry in second]
+    assert second[0]["loss"] == pytest.approx(first[0]["loss"])
+
+
+def test_batches_without_labels_do_not_make_the_others_spikes(loop, path):
+    def unlabel(step, batches):
+        return batches if step % 16 == 15 else [(x, torch.full_like(y, -100)) for x, y in batches]
+
+    feed(loop, unlabel)
+    log = loop["train"](loop["set_up"](FP32), FP32, path, stop_at=16)
+    assert log[-1]["applied"] and set(problems(log).values()) == {"zero gradient"}
+
+
+def test_a_weight_of_minus_infinity_is_not_saved(loop, path):
+    parts = loop["set_up"](FP32)
+    parts["model"].norm.gain.detach()[0] = -math.inf
+    with pytest.raises(RuntimeError, match=r"norm\.gain is non-finite"):
+        loop["validate_and_save"](parts, FP32, 1, path)
