@@ -26,7 +26,9 @@ SECTIONS = {
         "docs/compare docs/fixes docs/full_size"
     ),
     "Reference": "docs/reference api docs/emulation docs/ranks docs/verify",
-    "The project": "docs/evidence docs/measurements docs/site docs/contributing data/README",
+    "The project": (
+        "CHANGELOG docs/evidence docs/measurements docs/site docs/contributing data/README"
+    ),
 }
 
 
@@ -89,6 +91,7 @@ def stage(source: Path) -> None:
     (source / "data").mkdir()
     shutil.copy(ROOT / "data/README.md", source / "data")
     shutil.copy(ROOT / "README.md", source / "index.md")
+    shutil.copy(ROOT / "CHANGELOG.md", source)
     for page in source.rglob("*.md"):
         page.write_text(with_site_anchors(page.read_text("utf-8")), "utf-8")
     for notebook in source.glob("notebooks/*.ipynb"):

@@ -13,10 +13,11 @@ HEAD = """\
 A cell gives the verdict, the number of seeds on which the claim held, and the median figure.
 To add your device, see [comparing two records](verify.md#comparing-two-records).
 
-The EPYC's figures at the small size are those of the current code. All the others were recorded
-with the code of commit 1855f6b: the H100's, the Xeon's and every full-size one. So later claims are
-"not run" there, and the emulation then added a convolution's bias before rounding. The H100's two
-ranks shared one card, and used the course's own synchronised BatchNorm, not
+The EPYC's figures at the small size, and for `init_scale` at full size, are those of the current
+code. The H100's, the Xeon's and the other full-size ones were recorded with the code of commit
+1855f6b. So later claims are "not run" there, and the emulation then added a convolution's bias
+before rounding. The H100's two ranks shared one card, and used the course's own synchronised
+BatchNorm, not
 [`nn.SyncBatchNorm`](ranks.md).
 """
 

@@ -93,7 +93,7 @@ def markdown(path):
 
 
 def test_links_reach_their_sections():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
     for page in pages:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", markdown(page)):
             assert (page.parent / file).exists(), f"{page.name} links to {file}"

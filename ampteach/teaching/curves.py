@@ -84,7 +84,7 @@ def describe(lines: Lines, panels: Sequence[str]) -> str:
     for run, look in lines:
         first, last = run.history["loss"][0], run.history["loss"][-1]
         sentences.append(
-            f"{look['label']}: loss {first:.3g} to {last:.3g}, {run.skips} steps skipped."
+            f"{look['label']}: loss {first:.3g} to {last:.3g}, steps skipped: {run.skips}."
         )
     return " ".join(sentences)
 

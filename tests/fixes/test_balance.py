@@ -108,3 +108,20 @@ def test_a_constant_in_the_loss_does_not_change_the_gradient(constant):
         loss = 1e-8 * layer(torch.ones(1)).float().sum() + constant
     norm = measure_loss_gradients({"l": loss}, layer.parameters()).norms["l"]
     assert norm == pytest.approx(1e-8, rel=0.01, abs=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_that_has_trained_is_measured_or_refused_with_the_way_out():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 1)), torch.randn(4)
+    expected = flat_gradient(model(x).sum(), model).norm().item()
+
+    def measure_after_a_step():
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="aot_eager")
+        compiled(x).sum().backward()
+        return measure_loss_gradients({"a": compiled(x).sum()}, model.parameters()).norms["a"]
+
+    with pytest.raises(RuntimeError, match="donated_buffer=False"):
+        measure_after_a_step()
+    with torch._functorch.config.patch(donated_buffer=False):
+        assert measure_after_a_step() == pytest.approx(expected)

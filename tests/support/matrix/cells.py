@@ -1,6 +1,7 @@
 """What each cell of the matrix must do: work, or refuse for the reason that is listed here."""
 
 import pytest
+import torch
 
 from support.matrix.models import ARCHITECTURES
 from support.matrix.settings import Cell
@@ -26,6 +27,10 @@ def run_cell(trial, architecture, setting):
     reason = REFUSALS.get((trial, setting))
     if trial in FOR_BATCHNORM and architecture != "resnet":
         reason = "BatchNorm"
+    if reason is MIXED_DTYPES and architecture == "resnet":
+        reason = None  # its kept module has all the weights of the block
+    if trial in ("measure", "balance") and setting == "fullgraph":
+        torch.compiler.reset()  # torch refuses them a graph that has run an ordinary backward
     if reason is None:
         return TRIALS[trial](cell)
     with pytest.raises(AssertionError if reason is MIXED_DTYPES else ValueError, match=reason):
