@@ -89,6 +89,13 @@ def one_update(model, optimizer, scaler, parts):
             ({"clip_grad_norm_": "clip_grad_value_"}, "should be clipped to 1"),
             ({"    optimizer.zero_grad()\n": ""}, "right on its own", "old gradients"),
             ({"    scaler.update()": ""}, "leaves it at 512"),
+            (
+                {
+                    "nn.utils.clip": "norm = nn.utils.clip",
+                    "    scaler.step": "    if not norm.isfinite(): return\n    scaler.step",
+                },
+                "should halve. It stays at",
+            ),
             ({"torch.float16": "torch.bfloat16"}, "ran in bf16"),
             ({"scaler.step(optimizer)": "optimizer.step()"}, "Skip it"),
         ],
@@ -215,7 +222,7 @@ def train(generator, perceptual, optimizer, batches):
             ({"< before": "!= before"}, "steps were skipped"),
             ({"in batches:": _REBUILT}, "next step uses scale 1,", "new scaler on every step"),
             ({"scaler.update()": "scaler.update(2048.0)"}, "next step uses scale 2048"),
-            ({"        optimizer.zero_grad()\n": ""}, "0 updates were applied"),
+            ({"        optimizer.zero_grad()\n": ""}, "0 updates were applied", "still in .grad"),
             ({"low), high)": "low), 0 * high)"}, "not the gradient of that batch's loss"),
             ({"torch.float16": "torch.bfloat16"}, "ran in bf16"),
             ({"torch.float16": "enabled=False"}, "ran in fp32"),
@@ -227,10 +234,10 @@ def train(generator, perceptual, optimizer, batches):
         [
             """
 def guarded(model, step):
-    saved = copy.deepcopy(model.state_dict())
+    saved = copy.deepcopy(dict(model.named_buffers()))
     loss = step()
     if any(b.isnan().any() or b.isinf().any() for b in model.buffers()):
-        model.load_state_dict(saved)
+        model.load_state_dict(saved, strict=False)
     return loss
 """,
             """
@@ -250,6 +257,13 @@ def guarded(model, step):
             ({"buffer.copy_": "if not buffer.isfinite().all(): buffer.copy_"}, "not as they were"),
             ({"buffer.copy_": "if buffer.ndim: buffer.copy_"}, "num_batches_tracked"),
             ({"buffer.copy_(old)": "buffer.nan_to_num_()"}, "not as they were"),
+            (
+                "def guarded(model, step):\n"
+                "    saved = copy.deepcopy(model.state_dict())\n    step()\n"
+                "    if not all(b.isfinite().all() for b in model.buffers()):\n"
+                "        model.load_state_dict(saved)",
+                "The weights are not as step() left them",
+            ),
             ({"if not all(": "if all("}, "After a good step"),
             ({"    step()": "    model.eval(); step()"}, "in eval mode"),
             (
@@ -464,6 +478,13 @@ def pool(counts, means, variances):
                 "    return -(p * p.masked_fill(logits.isinf(), 1).log()).sum(-1)",
                 "one logit of 200",
             ),
+            (
+                "def entropy(logits):\n"
+                "    p = logits.softmax(-1)\n    return -(p * (p + 1e-4).log()).sum(-1)",
+                "With 50,257 choices, the entropy is off",
+            ),
+            ({"= logits.": "= logits.float().clamp(min=-100)."}, "logits near -4,000"),
+            ({"= logits.": "= logits.clamp(max=1000)."}, "logits near 4,000"),
             ({"log_p.exp()": "log_p.exp().detach()"}, "Its gradient is off"),
             ({".sum(-1)": ".sum(-1).log().log()"}, "With ordinary logits"),
         ],

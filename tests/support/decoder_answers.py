@@ -3,6 +3,11 @@
 from support.answers import Answers, Told
 
 _ANGLES = "steps[:, None] * frequencies"
+_ADDITIVE_MASK = """
+def attend(q, k, v, allowed):
+    logits = q @ k.mT / math.sqrt(q.shape[-1]) + (~allowed).to(q.dtype) * {}
+    return (logits.softmax(-1) @ v) * allowed.any(-1, keepdim=True)
+"""
 _WAIT_IF_THE_SCALE_CHANGED = {
     "    if norm.isfinite():\n        scheduler.step()\n    scaler.update()\n": (
         "    before = scaler.get_scale()\n    scaler.update()\n"
@@ -45,7 +50,7 @@ def update_average(average, carry, weight, decay):
             ({"carry.copy_(exact - average)": "carry = exact - average"}, "Yours ends at"),
             ({" + carry ": " "}, "Yours ends at", "carry is never added"),
             ({"exact - average": "average - exact"}, "Yours ends at"),
-            ({"(1 - decay)": "0.001"}, "does not change"),
+            ({"(1 - decay)": "0.001"}, "Yours ends at", "Use decay"),
             ({"average.copy_(exact)": "average.data = average.clone()"}, "does not change"),
             ({"(1 - decay)": "decay"}, "Yours ends at"),
             ({"    exact = ": "    average.data = average.float()\n    exact = "}, "stay in bf16"),
@@ -95,7 +100,13 @@ def rms_norm(x):
         [
             ({".mean(": ".sum("}, "off by 75%", "the sum of the squares"),
             ({".mean(-1, keepdim=True)": ".mean()"}, "about 1,"),
-            ({".mean(-1, keepdim=True)": ".sum(-1, keepdim=True) / 16"}, "vectors of 8 entries"),
+            ({".mean(-1, keepdim=True)": ".sum(-1, keepdim=True) / 16"}, "rows of 128 entries"),
+            (
+                "def rms_norm(x):\n"
+                "    rms = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5\n"
+                "    return x / rms.clamp(min=1e-4)",
+                "rows of 128 entries of up to 60,000",
+            ),
             (
                 "def rms_norm(x):\n    x = x / x.abs().max().clamp(min=1)\n"
                 "    return x / (x * x).mean(-1, keepdim=True).sqrt().clamp(min=1e-3)",
@@ -136,6 +147,13 @@ def attend(q, k, v, allowed):
             ({"math.sqrt(q.shape[-1])": "4"}, "ordinary rows"),
             ({"weights @ v": "weights.detach() @ v"}, "The gradient of q is off"),
             ({"-math.inf": "-1e9"}, "without overflow"),
+            ({"-math.inf": "-100"}, "logits of -256 for the real keys"),
+            ({"-math.inf": "-1e4"}, "logits of -16,384 for the real keys"),
+            (_ADDITIVE_MASK.format("-1e4"), "16,384 for the masked padding"),
+            (
+                _ADDITIVE_MASK.format("torch.finfo(q.dtype).min"),
+                "-32 for the masked padding, the output of a fully masked row contains inf or NaN",
+            ),
         ],
     ),
     "fp8_scale": Answers(
@@ -162,6 +180,7 @@ def quantize(x, dtype):
             ({"x.abs().max()": "x.norm()"}, "just under 448"),
             ({"torch.finfo(dtype).max": "448"}, "just under 57,344", "448 for both"),
             ({".clamp(min=1e-30)": ""}, "a tensor of zeros"),
+            ({".clamp(min=1e-30)": ".add(1e-8)"}, "e-11. Divided by your scale"),
             ({".to(dtype)": ".to(dtype).float()"}, "should be torch.float8_e4m3fn"),
         ],
     ),
@@ -189,6 +208,7 @@ def round_in_blocks(x, size):
             ({"(-1, size)": "(-1, size // 2)"}, "entries survive"),
             ({"(-1, size)": "(size, -1)"}, "With size=16"),
             ({".clamp(min=1e-30)": ""}, "a block of zeros"),
+            ({".clamp(min=1e-30) / 448": ".div(448).clamp(min=1e-8)"}, "entries of about 1e-11"),
             ({"/ 448": "/ 44"}, "the top of e4m3's range"),
             ({"values.float() * scales": "values.float()"}, "comes back as"),
             ({".to(torch.float8_e4m3fn)": ""}, "change by 0.0% on average"),
@@ -256,6 +276,7 @@ def my_update(model, optimizer, scheduler, scaler, micro_batches):
         ],
         [
             ({"/ count": "/ len(micro_batches)"}, "a norm of 0.64", "number of micro-batches"),
+            ({"scores.float()": "scores"}, "scaler.scale is inf", "Your loss is in fp16"),
             ({"!= -100": "> 0"}, "needs no clipping"),
             ({"/ count": "/ targets.numel() / 2"}, "a norm of 0.005"),
             (

@@ -59,7 +59,10 @@ STILL_RIGHT = {
             "-> range(2)",
         ]
     },
-    "mend_the_update": {_FP16_BY_DEFAULT: ["torch.float16) -> torch.autocast(tokens.device.type)"]},
+    "mend_the_update": {
+        _FP16_BY_DEFAULT: ["torch.float16) -> torch.autocast(tokens.device.type)"],
+        "a bf16 loss stays finite, and its update is within the tolerance": ["-> scores.bfloat16"],
+    },
 }
 
 _UPDATE_FAULTS = {
@@ -90,6 +93,7 @@ FAULTS = {
         "return the exponent": ["largest)) -> math.floor(math.log2(65504 / largest))"],
         "rounded up": ["-> math.ceil"],
     },
+    "count_skips": {"still in .grad": ["optimizer.zero_grad() ->"]},
     "repair": {
         "the old ones": ["model.modules", "for layer in layers: ->", "reset_running_stats() ->"],
         "keep their momentum": ["layer.momentum = None -> pass"],
@@ -107,6 +111,12 @@ FAULTS = {
     "moving_average": {
         "carry is never added": ["+ carry -> average.float()"],
         "never writes": ["average.copy_(exact) ->", "ignore average"],
+        "Use decay": [
+            "ignore decay",
+            "1 - decay -> 1",
+            "exact) -> weight - exact",
+            "exact) -> pass",
+        ],
     },
     "qk_norm": _NORM_FAULTS,
     "hidden_rows": {
@@ -126,7 +136,11 @@ FAULTS = {
         "the time of 10 steps": ["/ 10 -> clock() - began"],
     },
     # The maximum of a boolean mask is 1, so that mutant counts the micro-batches.
-    "mend_the_update": _UPDATE_FAULTS | {"number of micro-batches": ["-> (targets != -100).max"]},
+    "mend_the_update": _UPDATE_FAULTS
+    | {
+        "number of micro-batches": ["-> (targets != -100).max"],
+        "loss is in fp16": ["scores.float() -> scores", "-> scores.half"],
+    },
 }
 
 

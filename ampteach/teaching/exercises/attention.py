@@ -10,6 +10,7 @@ from torch import Tensor
 from ampteach.teaching.exercises.exercise import Exercise
 from ampteach.teaching.exercises.judging import (
     DTYPE_NAMES,
+    Cause,
     gradients_of,
     matching_fault,
     need,
@@ -20,6 +21,8 @@ from ampteach.teaching.exercises.judging import (
 from ampteach.teaching.exercises.rms import TOLERANCE, exact_rms_norm, need_rms_norm, rows_of_size
 
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.01, torch.bfloat16: 0.04}
+# The logits of the allowed keys and of the masked keys. All three dtypes hold them exactly.
+_EXTREME_LOGITS = ((-32, -32), (-256, 0), (0, 256), (-16_384, 16_384), (16_384, -16_384))
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -83,11 +86,9 @@ def _examine_attend(answer: Any, device: torch.device) -> str:
             inputs = [x.to(dtype, copy=True).requires_grad_() for x in qkv]
             found, saved = _attend_and_save(answer, inputs, allowed)
             q, k, v = (x.double() for x in inputs)
-            right, ordinary = attend(q, k, v, allowed), allowed.any(-1)
+            right = attend(q, k, v, allowed)
             where = f"In {DTYPE_NAMES[dtype]}"
-            for rows, name in ((ordinary, "the ordinary rows"), (~ordinary, "a fully masked row")):
-                what = f"{where}, the output of {name}"
-                need_close(found[..., rows, :], right[..., rows, :], tolerance, what, cause)
+            _need_rows(found, right, allowed, tolerance, where, cause)
             gradients = zip("qkv", *(gradients_of(y, inputs) for y in (found, right)), strict=True)
             for name, gradient, true in gradients:
                 what = f"{where}, the output is right. The gradient of {name}"
@@ -95,7 +96,40 @@ def _examine_attend(answer: Any, device: torch.device) -> str:
                     not gradient.isnan().any(), f"{what} contains NaN.", partial(_saved_nan, saved)
                 )
                 need_close(gradient, true, tolerance, what)
+    for dtype in _TOLERANCES:
+        for logits in _EXTREME_LOGITS:
+            _need_extreme_logits(answer, *logits, dtype, device)
     return "Fully masked rows give 0. All else is right, gradients included, in all three dtypes."
+
+
+def _need_rows(
+    found: Tensor, right: Tensor, allowed: Tensor, tolerance: float, where: str, cause: Cause = str
+) -> None:
+    ordinary = allowed.any(-1)
+    for rows, name in ((ordinary, "the ordinary rows"), (~ordinary, "a fully masked row")):
+        what = f"{where}, the output of {name}"
+        need_close(found[..., rows, :], right[..., rows, :], tolerance, what, cause)
+
+
+def _need_extreme_logits(
+    answer: Any, of_allowed: int, of_masked: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """A mask of -100 or -1e4 hides only small logits, and adding finfo.min can overflow."""
+    allowed = torch.ones(8, 8, dtype=torch.bool, device=device).tril()
+    allowed[:, :2] = False  # two keys of padding, so rows 0 and 1 are fully masked
+    q, k = torch.zeros(2, 2, 8, 4)
+    q[..., 0] = 128  # with a head size of 4, each logit is 64 times the key's first entry
+    k[:, :2, 0], k[:, 2:, 0] = of_masked / 64, of_allowed / 64
+    inputs = [x.to(device, dtype).requires_grad_() for x in (q, k, torch.randn(2, 8, 4))]
+    found = tensor(answer(*(x.clone() for x in (*inputs, allowed))), q.shape)
+    q, k, v = (x.double() for x in inputs)
+    where = (
+        f"In {DTYPE_NAMES[dtype]}, with logits of {of_allowed:,} for the real keys and "
+        f"{of_masked:,} for the masked padding"
+    )
+    _need_rows(found, attend(q, k, v, allowed), allowed, _TOLERANCES[dtype], where)
+    for name, gradient in zip("qkv", gradients_of(found, inputs), strict=True):
+        need(gradient.isfinite().all(), f"{where}, the gradient of {name} contains inf or NaN.")
 
 
 def _attend_and_save(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from ampteach.cases.bn_nan import batches_with_outlier, new_model
 from ampteach.precision.device import autocast
@@ -46,7 +47,7 @@ def _examine_guard(answer: Any, device: torch.device) -> str:
 
     def guard(brightness: float = 1, planted: tuple[str, float] | None = None) -> dict[str, Tensor]:
         """Run the answer on one step, and return the buffers as the step itself left them."""
-        written = []
+        written, weights = [], []
 
         def step() -> Tensor:
             need(model.training, "step() is called with the model in eval mode.")
@@ -58,10 +59,17 @@ def _examine_guard(answer: Any, device: torch.device) -> str:
                 buffer = model.get_buffer(planted[0])
                 buffer.copy_(plant(buffer, planted[1]))
             written.append(_buffers(model))
+            for weight in model.parameters():
+                weight.data = 0.99 * weight.data  # an update, as weight decay alone would make it
+            weights.append(parameters_to_vector(model.parameters()))
             return F.cross_entropy(logits.float(), labels)
 
         answer(model, step)
         need(len(written) == 1, f"step() is called {len(written)} times. Call it once.")
+        need(
+            torch.equal(parameters_to_vector(model.parameters()), weights[0]),
+            "The weights are not as step() left them. Restore only the buffers.",
+        )
         return written[0]
 
     bad_steps = {"a batch that overflows": partial(guard, brightness=1e6)}
@@ -178,7 +186,8 @@ def _examine_repair(answer: Any, device: torch.device) -> str:
         need(new.requires_grad, f"The weight {name} is now frozen. Leave the weights alone.")
     # The statistics of one joined batch are as good an average as the mean of five.
     joined = after(lambda model, batches: _measure_again(model, [torch.cat(batches)]))
-    if not all(map(partial(same, tolerance=_TOLERANCE), _statistics(model), _statistics(joined))):
+    pooled = all(map(partial(same, tolerance=_TOLERANCE), _statistics(model), _statistics(joined)))
+    if not pooled:
         cause = partial(matching_fault, lambda f: _statistics(after(f)), answer, _REPAIR_FAULTS)
         for name, right in after(_measure_again).named_buffers():
             if "running" in name:
@@ -194,7 +203,13 @@ def _examine_repair(answer: Any, device: torch.device) -> str:
         "The statistics are right, but the model came in eval mode, and all or part of it is left "
         "in train mode. There, a validation batch would change the statistics.",
     )
-    return "The statistics are those of the clean batches. Weights, momentum and mode are kept."
+    kept = "Weights, momentum and mode are kept."
+    if pooled:
+        return (
+            "The statistics are those of the five batches joined into one. Unlike an average over "
+            f"the batches, that variance includes the spread of the batches' means. {kept}"
+        )
+    return f"The statistics are the average over the clean batches. {kept}"
 
 
 EXERCISES = {

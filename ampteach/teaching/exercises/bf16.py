@@ -39,13 +39,20 @@ def _examine_average(answer: Any, device: torch.device) -> str:
     distance = torch.tensor([0.5, -0.5], device=device).repeat(32)
     far, near = (start + distance).bfloat16(), (start + 0.75 * distance).bfloat16()
 
-    def one_step(function: Any, decay: float, carried: float = 0) -> Tensor:
-        average = start.clone()
-        function(average, torch.full_like(start, carried), far.clone(), decay)
+    def after(steps: int, function: Any, decay: float, carried: float = 0) -> Tensor:
+        average, carry = start.clone(), torch.full_like(start, carried)
+        for _ in range(steps):
+            function(average, carry, far.clone(), decay)
         return average
 
     def with_large_carry(function: Any) -> list[Tensor]:
-        return [one_step(function, decay, 0.25) for decay in (0.5, 0.9, 0.999)]
+        return [after(1, function, decay, 0.25) for decay in (0.5, 0.9, 0.999)]
+
+    def cause() -> str:
+        pairs = ([after(steps, answer, decay) for decay in (0.5, 0.999)] for steps in (1, 100))
+        if all(torch.equal(fast, slow) for fast, slow in pairs):
+            return "Your function gives the same result for a decay of 0.5 as for 0.999. Use decay."
+        return matching_fault(with_large_carry, answer, _AVERAGE_FAULTS, 2**-8)
 
     def never_written() -> str:
         read_only = start[:1].clone().expand_as(start)  # torch refuses to write to such a view
@@ -58,9 +65,9 @@ def _examine_average(answer: Any, device: torch.device) -> str:
         return "Your function never writes to that tensor. Change it in place, as copy_ and += do."
 
     need(
-        not torch.equal(one_step(answer, 0.5), start),
-        "With a decay of 0.5, one step should move average halfway to weight. The tensor that was "
-        "passed in as average does not change.",
+        not torch.equal(after(100, answer, 0.5), start),
+        "With a decay of 0.5, each step should move average halfway to weight. In 100 steps, the "
+        "tensor that was passed in as average does not change.",
         never_written,
     )
     for decay, steps, size in _AVERAGES:
@@ -79,7 +86,7 @@ def _examine_average(answer: Any, device: torch.device) -> str:
             (average - exact)[worst].abs() <= size * _AVERAGE_TOLERANCE,
             f"In {steps} steps with a decay of {decay}, an entry of average should go from "
             f"{size * start[worst]:.4g} to {exact[worst]:.4g}. Yours ends at {average[worst]:.4g}.",
-            partial(matching_fault, with_large_carry, answer, _AVERAGE_FAULTS, 2**-8),
+            cause,
         )
     return "The average follows the weight as it would in fp32, even with a decay of 0.999."
 

@@ -24,6 +24,7 @@ _NAMES = {E4M3: "e4m3", E5M2: "e5m2"}
 # How far up the format's range the largest entry should land. A scale that is a power of two can
 # promise only half.
 _WHOLE_RANGE, _HALF_RANGE = 0.85, 0.5
+_EXTREMES = (1e-7, 1e5, 1e-11, 1e11)  # sizes of entries; a floor of 1e-12 on amax still passes
 
 
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -65,9 +66,7 @@ def _examine_quantize(answer: Any, device: torch.device) -> str:
     sample = torch.randn(32, 32).to(device)
     positive = sample.where(sample > 0, 0.01 * sample)
     ordinary = [(x, dtype) for dtype in _ROUNDING for x in (positive, -3 * positive)]
-    extreme = [
-        (size * sample.view(4, 16, 16), dtype) for dtype in _ROUNDING for size in (1e-7, 1e5)
-    ]
+    extreme = [(size * sample.view(4, 16, 16), dtype) for dtype in _ROUNDING for size in _EXTREMES]
 
     def cause(which: int, faults: dict[str, Any]) -> str:
         return matching_fault(
@@ -164,7 +163,9 @@ def _examine_blocks(answer: Any, device: torch.device) -> str:
             cause,
         )
         _need_rounded(result[~neighbours], x[~neighbours], f"{where} and outliers")
-        _need_rounded(rounded(1e-3 * plain, size), 1e-3 * plain, f"{where} and small entries")
+        for factor in (1e-3, *_EXTREMES):
+            what = f"{where} and entries of about {factor:g}"
+            _need_rounded(rounded(factor * plain, size), factor * plain, what)
     edge = torch.full((2, 32), 1.15 * _E4M3_SMALLEST / 2, device=device)  # only just rounds up
     edge[:, ::2] = 447
     need(

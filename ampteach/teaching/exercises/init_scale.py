@@ -102,6 +102,15 @@ class _Step:
     scale: float
     finite: bool = True
     updates: int = 0
+    leftover: bool = False  # whether .grad still held something when the backward pass began
+
+    def leftover_cause(self) -> str:
+        if not self.leftover:
+            return ""
+        return (
+            "Gradients from an earlier step were still in .grad, and backward() adds to them. "
+            "Call optimizer.zero_grad() on every step, skipped or not."
+        )
 
 
 class _Observer:
@@ -126,8 +135,12 @@ class _Observer:
     def _on_loss(self, module: nn.Module, inputs: object, loss: Tensor) -> Tensor:
         loss = loss.float() * (_SPIKE_WEIGHT if len(self.steps) in _SPIKES else _LOSS_WEIGHT)
         if loss.requires_grad:
-            loss.register_hook(lambda gradient: self.steps.append(_Step(gradient.item())))
+            loss.register_hook(self._on_backward)
         return loss
+
+    def _on_backward(self, gradient: Tensor) -> None:
+        leftover = any(p.grad is not None and p.grad.any() for p in self.generator.parameters())
+        self.steps.append(_Step(gradient.item(), leftover=leftover))
 
     def _on_gradient(self, gradient: Tensor) -> None:
         if self.steps:
@@ -189,6 +202,7 @@ def _need_sound_steps(seen: _Observer) -> None:
             need(
                 step.updates == 1,
                 f"{where} were finite. {step.updates} updates were applied, and one should be.",
+                str if step.updates else step.leftover_cause,
             )
         else:
             need(not step.updates, f"{where} overflowed, and the update was applied. Skip it.")
@@ -213,6 +227,7 @@ def _need_true_gradient(seen: _Observer, batches: list[Batch], device: torch.dev
     need(
         applied.shape == true.shape and torch.cosine_similarity(applied, true, 0) > _SAME_DIRECTION,
         f"The gradient that was applied on step {index} is not the gradient of that batch's loss.",
+        seen.steps[index].leftover_cause,
     )
 
 

@@ -48,6 +48,9 @@ def need_rms_norm(answer: Any, sizes: Sequence[float], eps: float, device: torch
     trials = {f"For entries of about {size:,g}": rows_of_size(size, device) for size in sizes}
     trials["For a row of zeros"] = rows_of_size(0, device)
     trials["For large, small and zero rows in one tensor"] = torch.cat(list(trials.values()))
+    # Every entry fits in fp16, but a row's norm and its sum of magnitudes do not.
+    long_rows = 60_000 * (2 * torch.rand(2, 6, 128) - 1)
+    trials["For rows of 128 entries of up to 60,000"] = long_rows.to(device, torch.float16)
     for what, x in trials.items():
         found = tensor(answer(x.clone()), x.shape)
         need_close(found, exact_rms_norm(x, eps), TOLERANCE, f"{what}, the result", cause)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ampteach.teaching.exercises.exercise import Exercise
-from ampteach.teaching.exercises.judging import need, number
+from ampteach.teaching.exercises.judging import Mistake, need, number
 from ampteach.teaching.exercises.updates import UpdateCheck
 from ampteach.training.cipher import NO_TARGET, new_decoder, token_loss, uneven_batches
 from ampteach.training.data import Batch
@@ -119,7 +120,7 @@ def my_update(
     for tokens, targets in micro_batches:
         with torch.autocast(tokens.device.type, torch.float16):
             scores = model(tokens)
-        loss = F.cross_entropy(scores.mT, targets, reduction="sum") / count
+        loss = F.cross_entropy(scores.float().mT, targets, reduction="sum") / count
         scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -152,12 +153,37 @@ _WRONG_LOSSES = {
 }
 
 
+def _need_finite_loss(answer: Any, device: torch.device) -> None:
+    """On a micro-batch of a real size, the sum of the tokens' losses is too large for fp16."""
+    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32)).to(device)
+    nn.init.normal_(model.get_parameter("1.weight"), std=1.5)  # a loss of about 12 per token
+    tokens, targets = torch.randint(32, (2, 8, 1250)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    scaler = torch.amp.GradScaler(device.type, 1.0)
+    true = _whole_loss(model, [(tokens, targets)]).item()
+    with patch.object(scaler, "scale", wraps=scaler.scale) as scale:
+        answer(model, optimizer, scheduler, scaler, [(tokens, targets)])
+    for call in scale.call_args_list:
+        (loss,) = (*call.args, *call.kwargs.values())
+        if not loss.isfinite().all():
+            raise Mistake(
+                f"For a micro-batch of {targets.numel():,} tokens, the mean loss is {true:.3g}. "
+                f"The loss that you pass to scaler.scale is {loss.sum().item()}.",
+                "Your loss is in fp16, whose largest number is 65,504, and the sum over these "
+                "tokens is larger. Compute it from scores.float()."
+                if loss.dtype == torch.float16
+                else "",
+            )
+
+
 def _examine_update(answer: Any, device: torch.device) -> str:
     first, second = (uneven_batches(step, device=device) for step in (0, 1))
     first[0][1][:, -2:] = 0  # 0 is a target like any other
     batches = [first, [second[1], first[1], second[0]]]
     model = new_decoder(device=device)
     UpdateCheck(answer, model, batches, _whole_loss, _WRONG_LOSSES).examine(scheduled=True)
+    _need_finite_loss(answer, device)
     return (
         "It applies the whole batch's gradient, clipped to norm 1. An overflow changes only the "
         "scale."

@@ -92,10 +92,10 @@ class UpdateCheck:
         for what, trial in _OVERFLOWS.items():
             outcome = self._run(trial)
             need(not outcome.applied.any(), f"When {what}, the update is applied. Skip it.")
+            moves = "stays at" if outcome.scale == trial.scale else f"goes from {trial.scale:g} to"
             need(
                 outcome.scale == trial.scale / 2,
-                f"When {what}, the scale should halve. It goes from {trial.scale:g} to "
-                f"{outcome.scale:g}.",
+                f"When {what}, the scale should halve. It {moves} {outcome.scale:g}.",
             )
             need(
                 not outcome.scheduler_steps,
@@ -158,10 +158,11 @@ class UpdateCheck:
         what = "The gradient that you apply has the right norm, but its direction"
         need_close(outcome.applied, right, _TOLERANCE, what, cause)
         wanted = trial.scale * (2 if trial.grows else 1)
+        moves = f"take the scale from {trial.scale:g} to" if trial.grows else "keep the scale at"
         need(
             outcome.scale == wanted,
-            f"After this update, scaler.update() would take the scale from {trial.scale:g} to "
-            f"{wanted:g}. Your function leaves it at {outcome.scale:g}.",
+            f"After this update, scaler.update() would {moves} {wanted:g}. Your function leaves "
+            f"it at {outcome.scale:g}.",
         )
 
     def _cause(self, outcomes: list[_Outcome]) -> str:

@@ -19,6 +19,7 @@ from ampteach.teaching.exercises.judging import (
 from ampteach.teaching.exercises.rms import exact_rms_norm, need_rms_norm, rows_of_size
 
 _EPS = 1e-8
+_VOCABULARY = 50_257  # GPT-2's
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 0.002, 0.02
 
 
@@ -76,6 +77,9 @@ def _examine_entropy(answer: Any, device: torch.device) -> str:
         "ordinary logits": plain,
         "some logits of -inf": masked,
         "one logit of 200, which rounds the other probabilities to 0": peaked,
+        f"{_VOCABULARY:,} choices": torch.randn(2, _VOCABULARY),
+        "logits near -4,000 and some of -inf": masked - 4000,
+        "logits near 4,000 and some of -inf": masked + 4000,
     }
 
     def run(function: Any, values: Tensor) -> list[Tensor]:
@@ -93,7 +97,7 @@ def _examine_entropy(answer: Any, device: torch.device) -> str:
         need_close(found, right, _VALUE_TOLERANCE, f"With {name}, the entropy", cause)
         what = f"With {name}, the entropy is right. Its gradient"
         need_close(gradient, true, _GRADIENT_TOLERANCE, what, cause)
-    return "Value and gradient are right, with masks and with probabilities that round to 0."
+    return "Value and gradient are right, with masks, extreme logits and a large vocabulary."
 
 
 EXERCISES = {
