@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
 from ampteach.fixes import cast_except, fp32_island
+from ampteach.training.ranks import on_ranks
 
 Pair = namedtuple("Pair", "value index")
 
@@ -288,3 +290,22 @@ def test_a_16_bit_llama_generates_with_an_island_and_a_cache(name, cache):
     for fixed in (model, kept):
         after = fixed.generate(tokens, **options).logits
         torch.testing.assert_close(torch.stack(after), torch.stack(before), atol=0.002, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_fsdps_policy_does_not_narrow_what_passes_between_units_inside_it():
+    def under_fsdps_policy(rank, device):
+        first, second = nn.Linear(1, 2, bias=False), nn.Linear(2, 2, bias=False)
+        first.weight.data.fill_(300), second.weight.data.fill_(2**-10)
+        model = nn.Sequential(fp32_island(nn.Sequential(first, second)), nn.Linear(2, 1))
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        for part in (first, second, model):
+            fully_shard(
+                part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float16, torch.float32)
+            )
+        (output := model(torch.full((1, 1), 300.0))).sum().backward()  # 90,000 between the two
+        return output.detach(), [weight.grad.full_tensor() for weight in first.parameters()]
+
+    output, gradients = on_ranks(under_fsdps_policy, device=torch.device("cpu"), timeout=120)[0]
+    assert output.dtype == torch.float16 and output.isfinite().all()
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)

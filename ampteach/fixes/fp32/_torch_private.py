@@ -16,6 +16,8 @@ from torch.utils.checkpoint import _CheckpointFrame
 F = TypeVar("F", bound=Callable[..., Any])
 # torch.compile and FSDP wrap their own machinery in custom functions, whose dtypes are settled.
 _TORCHS_MACHINERY = ("torch._", "torch.distributed.")
+# A MixedPrecisionPolicy casts each unit's inputs here. It is an ordinary request for 16 bits.
+FSDP_CAST_OF_ACTIVATIONS = "_cast_fp_tensor"
 
 
 def name_of(func: Any) -> str:

@@ -158,7 +158,7 @@ def _is_called_by(package: str) -> bool:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(package):
-            return True
+            return frame.f_code.co_name != private.FSDP_CAST_OF_ACTIVATIONS
         in_torch = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
         in_a_mode = module == __name__ or frame.f_code.co_name == "__torch_function__"
         if not (in_torch or in_a_mode):
