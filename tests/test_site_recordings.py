@@ -69,7 +69,7 @@ def test_a_changed_loss_is_noticed(monkeypatch):
     ("file", "old", "new", "noticed"),
     [
         ("cases/bn_nan.py", "lr=0.02", "lr=0.0201", True),
-        ("cases/bn_nan.py", "are usable", "are fine", True),
+        ("cases/bn_nan.py", "finite but wrong", "wrong", True),
         ("cases/bn_nan.py", "average.lerp_(", "buffer.lerp_(", True),
         ("fixes/guard.py", "class BatchNormGuard:", "class BatchNormGuard(dict):", True),
         ("training/models.py", "def small_bn_net(", "@cache\ndef small_bn_net(", True),
