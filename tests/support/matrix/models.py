@@ -47,7 +47,11 @@ def resnet():
         **{"hidden_act": "gelu", "num_labels": 32},
     )
     model = transformers.ResNetForImageClassification(config)
-    model.resnet.embedder.pooler = nn.AvgPool2d(2)  # rounding would move a maximum's gradient
+    # Rounding can flip a maximum or a ReLU, and in so small a model one flip swamps the error.
+    model.resnet.embedder.pooler = nn.AvgPool2d(2)
+    for part in list(model.modules()):
+        if isinstance(getattr(part, "activation", None), nn.ReLU):
+            part.activation = nn.GELU()
     model.resnet.encoder.stages[0].layers[0].layer[0].activation = NeedsFp32()
     return model
 
