@@ -92,7 +92,7 @@ class _LayerGuard:
         mean, var = layer.running_mean.float(), layer.running_var.float()
         finite = (mean + var).isfinite().all()
         # A quiet channel that wakes up is no jump, so none is held to less than the median.
-        usual = old_var.maximum(old_var.quantile(0.5)) + layer.eps
+        usual = old_var.maximum(_median(old_var)) + layer.eps
         jumped = (var + (mean - old_mean).square() > self.max_jump * usual).any()
         jumped &= (old_var != 1).any()  # a new layer's variance of 1 is only a placeholder
         streak = self.jumps_in_a_row.to(var.device)
@@ -102,6 +102,12 @@ class _LayerGuard:
         for buffer, old in zip(_statistics(layer), before, strict=True):
             # Through .data: autograd has saved these buffers, though training never reads them.
             buffer.data.copy_(torch.where(accept, buffer, old))
+
+
+def _median(values: Tensor) -> Tensor:
+    """torch 2.10 cannot compile `quantile`, and `median` takes the lower of two middle values."""
+    ordered = values.sort().values
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
 def _make_compiled_code_notice_hooks() -> None:

@@ -61,6 +61,9 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         return type(value)(list(new.values()))
     if type(value) is dict:
         return new
+    is_model_output = isinstance(value, dict) and hasattr(type(value), "__dataclass_fields__")
+    if is_model_output and torch.compiler.is_compiling():  # torch 2.10 cannot trace copy.copy
+        return type(value)(**new)
     return fill(copy.copy(value), new)
 
 
