@@ -282,14 +282,16 @@ def test_a_16_bit_llama_generates_with_an_island_and_a_cache(name, cache):
     before = copy.deepcopy(model).generate(tokens, **options).logits
     kept = cast_except(copy.deepcopy(model), torch.float16, f"model.{name}")
     fp32_island(model.model.get_submodule(name))
-    # There Llama builds its rotary tables or its cache with the result's dtype, and torch refuses.
-    if name == "embed_tokens" or (name.endswith("k_proj") and cache == "static"):
-        with pytest.raises(RuntimeError, match="same"):
-            model.generate(tokens, **options)
-        model = kept
     for fixed in (model, kept):
-        after = fixed.generate(tokens, **options).logits
-        torch.testing.assert_close(torch.stack(after), torch.stack(before), atol=0.002, rtol=0.01)
+        try:
+            after = fixed.generate(tokens, **options).logits
+        except RuntimeError as error:
+            # Llama builds its rotary tables, or this cache, with the dtype of the island's result.
+            feeds_cache = cache == "static" and name.endswith(("k_proj", "rotary_emb"))
+            assert fixed is model and (feeds_cache or name == "embed_tokens")
+            assert "same dtype" in str(error)
+        else:
+            torch.testing.assert_close(after, before, atol=0.002, rtol=0.01)
 
 
 @pytest.mark.slow

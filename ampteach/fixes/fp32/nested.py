@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
 # Older versions of torch.compile cannot ask whether one of these is a dataclass.
-_SIMPLE = (int, float, str, slice, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SIMPLE = (
+    *(int, float, str, slice, FunctionType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 def widen(tensor: Tensor) -> Tensor:
