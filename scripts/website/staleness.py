@@ -18,6 +18,8 @@ from website.recordings import DEVICE, Recording, curves_of, declaration
 REPLAYED_STEPS = 5
 TAKE_OFF = 2.0  # times the first loss
 TOLERANCE = 0.02  # relative
+# The fraction of a tensor that rounds to 0 is a count, and another version can tip a few entries.
+FEW_ENTRIES = 1e-3
 
 
 def why_stale(case: Case, points: Sequence[Point], recording: Recording | None) -> str | None:
@@ -64,7 +66,7 @@ def _difference(case: Case, recorded: dict[str, Any], recording: Recording) -> s
         return "other steps are skipped"
     for key, values in now["curves"].items():
         for step, (new, old) in enumerate(zip(values, recorded["curves"][key], strict=False)):
-            if not _close(new, old):
+            if not _close(new, old, FEW_ENTRIES if key.endswith("lost") else 0):
                 return f"{key} at step {step} is {new}, and was {old}"
     return None
 
@@ -83,7 +85,7 @@ def replay(case: Case, settings: Sequence[Any], seed: int, count: int) -> dict[s
         return curves_of(case, run)
 
 
-def _close(new: float | None, old: float | None) -> bool:
+def _close(new: float | None, old: float | None, leeway: float) -> bool:
     if new is None or old is None:
         return new is old
-    return math.isclose(new, old, rel_tol=TOLERANCE)
+    return math.isclose(new, old, rel_tol=TOLERANCE, abs_tol=leeway)

@@ -23,7 +23,7 @@ DELICATE = {
 }
 SAMPLES = 3
 # Under any dispatch mode torch takes another formula for these, and the last bit can differ.
-ROUNDED_GRADIENT = {"prod", "masked.prod"}
+ROUNDED_GRADIENT = {"prod", "masked.prod", *(["cumprod"] if torch.__version__ < "2.14" else [])}
 ROUNDED_IF_COMPLEX = {"matmul", "__rmatmul__"}
 
 
