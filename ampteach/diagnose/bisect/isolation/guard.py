@@ -1,0 +1,209 @@
+"""Keep one run's writes inside the scratch area.
+
+The run works in the copy. Each write that Python or a known library announces is traced to where
+it would land. If that is outside, the write raises PermissionError, and the reason is noted in a
+file, where neither an `except` nor a worker's exit can lose it. A run that has a process to itself
+is also bound by the kernel, where the system offers that.
+"""
+
+import contextlib
+import errno
+import multiprocessing.util
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from os.path import realpath
+from pathlib import Path
+from typing import Any
+
+from ampteach.diagnose.bisect.isolation import landlock
+from ampteach.diagnose.bisect.isolation.places import SHARED_MEMORY, Places
+from ampteach.diagnose.bisect.isolation.scratch import LARGEST_COPY, Scratch
+from ampteach.diagnose.bisect.isolation.writes import Write, announced_to
+from ampteach.diagnose.core.sites import Locator
+
+_DENIED = re.compile(r"(?im)^.*(permission denied|\bEACCES\b|readonly database).*$")
+_until_exit: list[contextlib.ExitStack] = []
+
+
+class Guard:
+    def __init__(self, scratch: Scratch, whole_process: bool) -> None:
+        self.scratch, self.whole_process = scratch, whole_process
+        self.places = Places(scratch)
+        self._refusal: str | None = None
+        self._open = True
+        self._busy: set[threading.Thread] = set()
+        self._spared = {  # a notebook's own threads; a pool does whatever the run hands to it
+            thread
+            for thread in ([] if whole_process else scratch.earlier_threads)
+            if thread is not threading.current_thread() and "ThreadPool" not in thread.name
+        }
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the run's first forbidden write was stopped."""
+        if self._open and self._refusal is None:
+            self._refusal = self.scratch.refusal
+        return self._refusal
+
+    def close(self) -> None:
+        """From here on the scratch area may serve another run."""
+        self._refusal, self._open = self.refusal, self.whole_process
+
+    def explain(self, error_text: str) -> str | None:
+        """The refusal behind a failed run's traceback or output, if there is one."""
+        if self.refusal or not (self.whole_process and landlock.version()):
+            return self.refusal
+        for match in reversed(list(_DENIED.finditer(error_text))):
+            line = match[0].strip()
+            named = filter(os.path.exists, re.findall(r"""(?<![\w.])/[^\s'"`:,]+""", line))
+            if all(os.access(path, os.R_OK) for path in named):  # or it is denied in any run
+                return (
+                    f'The run failed with "{line}". The likely cause is that a child program or a '
+                    "C library wrote outside the scratch copy, or to a file that is only linked "
+                    f"into it, which bisect forbids. To permit that, pass {self._option('PATH')}."
+                )
+        return None
+
+    def before_write(self, write: Write) -> None:
+        with self._looking() as looking:
+            if not looking or (path := _absolute(write.path, write.relative_to)) is None:
+                return
+            exists = os.path.lexists(path)
+            if exists if write.verb == "create" else not exists and write.verb != "write to":
+                return  # it fails by itself, and changes nothing
+            end = Path(self.scratch.claim(path, write.follow, write.keep))
+            if self.places.permit(end, write.checkpoint):
+                return
+            refusal = self._describe(write, Path(path), end)
+            with open(self.scratch.refusals, "ab") as notes:
+                notes.write(refusal.encode(errors="backslashreplace") + b"\0")
+        raise PermissionError(errno.EACCES, refusal)
+
+    def before_walk(self, top: Any) -> None:
+        with self._looking() as looking:
+            path = Path(realpath(top)) if looking and _absolute(top) else None
+            if path and path.is_relative_to(self.scratch.mirror):
+                self.scratch.open_up(str(path))
+
+    def resolve(self, path: Any, **options: Any) -> Any:
+        """`os.path.realpath`, which must not lead a run from the copy to the original."""
+        real = realpath(path, **options)
+        if isinstance(real, str) and Path(os.path.abspath(path)).is_relative_to(
+            self.scratch.mirror
+        ):
+            inside = self.scratch.mirrored(Path(real))
+            if not Path(real).is_relative_to(self.scratch.area) and realpath(inside) == real:
+                return str(inside)
+        return real
+
+    @contextlib.contextmanager
+    def _looking(self) -> Iterator[bool]:
+        """False for a thread that is not the run's, and for the guard's own writes."""
+        thread = threading.current_thread()
+        if thread in self._spared or thread in self._busy:
+            yield False
+            return
+        self._busy.add(thread)
+        try:
+            yield True
+        finally:
+            self._busy.discard(thread)
+
+    def _describe(self, write: Write, path: Path, end: Path) -> str:
+        site = Locator().here()
+        line = f" at {self.scratch.original(site.file)}:{site.line}" if site.file else ""
+        if path.is_relative_to(self.scratch.mirror) and end.is_file() and write.keep:
+            large = end.stat().st_size > LARGEST_COPY
+        else:
+            large = False
+        why = "too large to copy" if large else "outside the scratch copy of the working folder"
+        advice = "Open it read-only" if large else "Use a relative path"
+        place = end if large or write.by == "os.mkdir" or end.is_dir() else end.parent
+        return (
+            f"The run was stopped because {write.by}(){line} tried to {write.verb} {end}, which is "
+            f"{why}. {advice}, or pass {self._option(place)} to let every run write there."
+        )
+
+    def _option(self, path: object) -> str:
+        return f"--allow-write {path}" if self.whole_process else f"allow_write=[{str(path)!r}]"
+
+
+def _absolute(path: Any, relative_to: int | None = None) -> str | None:
+    """None for a file that is open already. `..` stays, since it may follow a link."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    if os.path.isabs(path := os.fsdecode(path)):
+        return path
+    if relative_to is None or relative_to < 0:
+        return os.path.abspath(path) if os.name == "nt" else os.path.join(os.getcwd(), path)
+    if sys.platform == "darwin":
+        import fcntl
+
+        folder = fcntl.fcntl(relative_to, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
+        return os.path.join(os.fsdecode(folder), path)
+    return os.path.join(realpath(f"/dev/fd/{relative_to}"), path)
+
+
+@contextlib.contextmanager
+def guarded(scratch: Scratch, whole_process: bool) -> Iterator[Guard]:
+    """Guard one run. With `whole_process` nothing is undone, so exit handlers are guarded too."""
+    guard = Guard(scratch, whole_process)
+    scratch.refusals.unlink(missing_ok=True)
+    with contextlib.ExitStack() as undo:
+        undo.callback(guard.close)
+        if whole_process:  # multiprocessing keeps one folder for its sockets
+            vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
+        else:
+            guard.places.exempt.append(Path(realpath(multiprocessing.util.get_temp_dir())))
+        undo.callback(_forget_modules, scratch)
+        undo.callback(_set_environment, dict(os.environ))
+        os.environ.update(guard.places.environment, PWD=str(scratch.copy))
+        for owner, name, value in [
+            (tempfile, "tempdir", str(scratch.temporary)),
+            (sys, "dont_write_bytecode", True),
+            (os.path, "realpath", guard.resolve),
+        ]:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        undo.enter_context(contextlib.chdir(scratch.copy))
+        undo.enter_context(announced_to(guard))
+        if whole_process:
+            if landlock.version():
+                landlock.restrict(guard.places.for_the_kernel())
+            _until_exit.append(undo.pop_all())
+        yield guard
+
+
+def _set_environment(values: dict[str, str]) -> None:
+    for name in os.environ.keys() - values.keys():
+        del os.environ[name]
+    os.environ.update(values)
+
+
+def _forget_modules(scratch: Scratch) -> None:
+    """A module that was imported from the copy would outlive its files."""
+    for name, module in list(sys.modules.items()):
+        if type(module) is type(sys):  # a lazy module would load at a touch
+            spec = vars(module).get("__spec__")
+            file = getattr(spec, "origin", None)
+            if isinstance(file, str) and file.startswith(str(scratch.mirror)):
+                del sys.modules[name]
+
+
+def out_of_reach(whole_process: bool) -> str:
+    """What the guard cannot stop on this system."""
+    remote = "anything sent over the network, such as an upload or a write to a database server"
+    if whole_process and landlock.version() and not Path.cwd().is_relative_to(SHARED_MEMORY):
+        changes = (
+            "permissions or times" if landlock.version() >= 3 else "permissions, times or size"
+        )
+        return f"Not protected: {remote}, and a child program's changes to a file's {changes}."
+    earlier = "" if whole_process else " Nor are files that were opened before this call."
+    return (
+        "Not protected: writes by child programs, writes by C libraries other than the usual "
+        f"savers (torch.save and safetensors are guarded), and {remote}.{earlier}"
+    )
