@@ -14,17 +14,19 @@ import re
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
-from os.path import realpath
+from os.path import islink, realpath
 from pathlib import Path
 from typing import Any
 
 from ampteach.diagnose.bisect.isolation import landlock
 from ampteach.diagnose.bisect.isolation.places import SHARED_MEMORY, Places
-from ampteach.diagnose.bisect.isolation.scratch import LARGEST_COPY, Scratch
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.isolation.writes import Write, announced_to
 from ampteach.diagnose.core.sites import Locator
 
+THREAD_SECONDS, DAEMON_SECONDS = 10.0, 0.2  # for a run's last writes in the background
 _DENIED = re.compile(r"(?im)^.*(permission denied|\bEACCES\b|readonly database).*$")
 _until_exit: list[contextlib.ExitStack] = []
 
@@ -39,7 +41,7 @@ class Guard:
         self._spared = {  # a notebook's own threads; a pool does whatever the run hands to it
             thread
             for thread in ([] if whole_process else scratch.earlier_threads)
-            if thread is not threading.current_thread() and "ThreadPool" not in thread.name
+            if thread is not threading.current_thread() and not _in_a_pool(thread)
         }
 
     @property
@@ -100,6 +102,10 @@ class Guard:
                 return str(inside)
         return real
 
+    def is_link(self, path: Any) -> bool:
+        """`os.path.islink`, or `os.walk` would not enter a folder that is linked into the copy."""
+        return islink(path) and not self.scratch.is_stand_in(os.fsdecode(path))
+
     @contextlib.contextmanager
     def _looking(self) -> Iterator[bool]:
         """False for a thread that is not the run's, and for the guard's own writes."""
@@ -116,10 +122,7 @@ class Guard:
     def _describe(self, write: Write, path: Path, end: Path) -> str:
         site = Locator().here()
         line = f" at {self.scratch.original(site.file)}:{site.line}" if site.file else ""
-        if path.is_relative_to(self.scratch.mirror) and end.is_file() and write.keep:
-            large = end.stat().st_size > LARGEST_COPY
-        else:
-            large = False
+        large = path.is_relative_to(self.scratch.area) and end.is_file()  # so the link was left
         why = "too large to copy" if large else "outside the scratch copy of the working folder"
         advice = "Open it read-only" if large else "Use a relative path"
         place = end if large or write.by == "os.mkdir" or end.is_dir() else end.parent
@@ -166,6 +169,7 @@ def guarded(scratch: Scratch, whole_process: bool) -> Iterator[Guard]:
             (tempfile, "tempdir", str(scratch.temporary)),
             (sys, "dont_write_bytecode", True),
             (os.path, "realpath", guard.resolve),
+            (os.path, "islink", guard.is_link),
         ]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
@@ -175,7 +179,23 @@ def guarded(scratch: Scratch, whole_process: bool) -> Iterator[Guard]:
             if landlock.version():
                 landlock.restrict(guard.places.for_the_kernel())
             _until_exit.append(undo.pop_all())
+        else:
+            undo.callback(_await_threads, threading.enumerate())
         yield guard
+
+
+def _await_threads(earlier: list[threading.Thread]) -> None:
+    """A save in the background must end before relative paths lead to the reader's files again."""
+    start = time.monotonic()
+    for thread in threading.enumerate():
+        if thread not in earlier:
+            patience = DAEMON_SECONDS if thread.daemon or _in_a_pool(thread) else THREAD_SECONDS
+            with contextlib.suppress(RuntimeError, AssertionError):  # C code started it
+                thread.join(start + patience - time.monotonic())
+
+
+def _in_a_pool(thread: threading.Thread) -> bool:
+    return "ThreadPool" in thread.name
 
 
 def _set_environment(values: dict[str, str]) -> None:
@@ -202,8 +222,8 @@ def out_of_reach(whole_process: bool) -> str:
             "permissions or times" if landlock.version() >= 3 else "permissions, times or size"
         )
         return f"Not protected: {remote}, and a child program's changes to a file's {changes}."
-    earlier = "" if whole_process else " Nor are files that were opened before this call."
+    earlier = " Nor are files that are open already, or writes by a thread that outlives its run."
     return (
         "Not protected: writes by child programs, writes by C libraries other than the usual "
-        f"savers (torch.save and safetensors are guarded), and {remote}.{earlier}"
-    )
+        f"savers (torch.save and safetensors are guarded), and {remote}."
+    ) + ("" if whole_process else earlier)

@@ -4,6 +4,7 @@ It binds the calling thread, and all threads and programs that this starts later
 fails with EACCES. Reading is left alone. Landlock has no say over a file's mode, owner or times.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -45,15 +46,10 @@ def restrict(writable: Iterable[Path]) -> None:
     rules = _call(_CREATE_RULESET, struct.pack("=Q", on_folders), 8, 0)
     try:
         for path in writable:
-            try:
-                handle = os.open(path, os.O_PATH)
-            except OSError:
-                continue
-            try:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as undo:  # it stays closed
+                undo.callback(os.close, handle := os.open(path, os.O_PATH))
                 rights = on_folders if path.is_dir() else on_files
                 _call(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
-            finally:
-                os.close(handle)
         ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _call(_RESTRICT_SELF, rules, 0)
     finally:

@@ -44,7 +44,7 @@ class Places:
         found += filter(None, map(_named, _CACHE_VARIABLES.split()))
         for variable, default in _ELSEWHERE.items():
             if path := _named(variable):
-                found.append(path)
+                found.append(_made(path / ".triton") if variable == "TRITON_HOME" else path)
             elif default and os.path.isdir(os.path.expanduser(default)):
                 found.append(Path(default).expanduser())
             else:
@@ -52,17 +52,14 @@ class Places:
         found += [device for name in _DEVICES.split() for device in Path("/dev").glob(name)]
         found += [SHARED_MEMORY, Path("/proc"), Path(os.devnull)]
         found += filter(os.path.isfile, map(Path, ["/dev/stdout", "/dev/stderr"]))
-        self.exempt = [Path(realpath(path)) for path in found]
-        for path in scratch.allowed:
-            if not path.exists():
-                _made(path.parent if path.suffix else path)
+        self.exempt = [Path(realpath(path)) for path in found if not home.is_relative_to(path)]
 
     def permit(self, path: Path, checkpoint: bool = False) -> bool:
         """Some programs keep their checkpoints in ~/.cache, and those are no library's cache."""
         if any(map(path.is_relative_to, [self.scratch.area, *self.scratch.allowed])):
             return True
         places = self.exempt if checkpoint else self.exempt + self.general
-        if path.is_relative_to(self.scratch.folder):
+        if path.is_relative_to(self.scratch.folder) or self.scratch.folder.is_relative_to(path):
             places = [place for place in places if not self.scratch.folder.is_relative_to(place)]
         return any(map(path.is_relative_to, places))
 

@@ -8,7 +8,9 @@ it is told to, or when the caller dies. Elsewhere the caller kills the descendan
 import atexit
 import contextlib
 import ctypes
+import gc
 import glob
+import io
 import logging
 import multiprocessing
 import multiprocessing.util
@@ -33,6 +35,7 @@ HAS_KEEPER = sys.platform == "linux"
 POLL_SECONDS = 0.01
 GRACE_SECONDS = 1.0  # for a process to obey SIGTERM, and for a run to obey TimedOut
 _SIGNAL_ON_PARENTS_DEATH, _ADOPT_ORPHANS = 1, 36  # options of prctl
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _START = f"""import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from {__name__} import _serve
@@ -64,6 +67,7 @@ def in_child(work: Callable[[], int], output: Path, seconds: float | None) -> En
             running = child.poll() is None
             _end(child.pid, running)
             while (code := child.poll()) is None:
+                _end(child.pid, running)  # a process that has only just started can miss a signal
                 time.sleep(POLL_SECONDS)
         return Ended(code, timed_out=running)
 
@@ -80,12 +84,11 @@ class _Forked:
     def __init__(self, work: Callable[[], int], output: int) -> None:
         _flush()
         self.code: int | None = None
-        caller = os.getpid()
-        self.pid = _fork()
-        if self.pid:
-            return
-        code = 1
+        caller, code = os.getpid(), 1
         try:
+            self.pid = _fork()
+            if self.pid:
+                return
             os.setsid()
             os.dup2(output, 1)
             os.dup2(output, 2)
@@ -94,11 +97,14 @@ class _Forked:
             code = _run(work)
             vars(threading)["_shutdown"]()
             atexit._run_exitfuncs()
-            _flush()
+            _flush(*(one for one in gc.get_objects() if type(one) in _BUFFERED))
         except BaseException:
+            if os.getpid() == caller:
+                raise
             traceback.print_exc()
         finally:
-            os._exit(code & 0xFF)
+            if os.getpid() != caller:
+                os._exit(code & 0xFF)
 
     def poll(self) -> int | None:
         if self.code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
@@ -151,6 +157,7 @@ def _forget_the_parent() -> None:
     """Drop the parent's clean-up and helpers, and keep what a fresh Python does at exit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # from here on the collector sees only the run's objects
     atexit._clear()
     finalize: Any = weakref.finalize
     finalize._registry.clear()
@@ -244,7 +251,10 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     clock = threading.Thread(target=keep_time, daemon=True)
     clock.start()
     try:
-        yield
+        try:
+            yield
+        finally:
+            done.set()  # twice, since TimedOut may strike at either line
     except Exception:
         if not expired.is_set():  # otherwise it comes of the killed processes
             raise
@@ -292,8 +302,8 @@ def _fork() -> int:
         return os.fork()
 
 
-def _flush() -> None:
-    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+def _flush(*files: Any) -> None:
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *files:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
     ctypes.CDLL(None).fflush(None)

@@ -7,6 +7,7 @@ in its place, or a real folder of links, so the original is never reached.
 """
 
 import contextlib
+import math
 import os
 import shutil
 import tempfile
@@ -26,6 +27,7 @@ LARGE_FOLDER = 500  # entries; a folder with more is linked whole, unless it hol
 COPIED_ENTRIES = 3_000  # in all
 NEIGHBOURS = 10_000  # the most links in a folder above the working folder
 LARGEST_COPY = 2**31  # bytes; a larger linked file is not copied for a run to change in place
+LONGEST_PATH = 45  # characters of the system's temporary folder; a socket's path may have 103
 
 Entries = list[os.DirEntry[str]]
 
@@ -39,15 +41,22 @@ class Scratch:
             raise UsageError(f"the working folder {folder} does not exist")
         self.allowed = [Path(realpath(Path(path).expanduser())) for path in allowed]
         self.earlier_threads = threading.enumerate()
-        self.area = Path(realpath(tempfile.mkdtemp(prefix="ampteach-")))
+        long = len(realpath(tempfile.gettempdir())) > LONGEST_PATH and os.access("/tmp", os.W_OK)
+        self.area = Path(realpath(tempfile.mkdtemp("", "ampteach-", "/tmp" if long else None)))
         self.mirror = self.area / "files"
         self.temporary = self.area / "tmp"
         self.refusals = self.area / "refusals"  # a file, so that every process of a run can add one
         self.copy = self.mirrored(self.folder)
         self._owner = os.getpid()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"earlier_threads": []}
+
     def __enter__(self) -> Self:
         try:
+            for path in self.allowed:  # the kernel can open only what exists
+                with contextlib.suppress(OSError):
+                    (path.parent if path.suffix else path).mkdir(parents=True, exist_ok=True)
             self.renew()
         except BaseException:
             self.__exit__()
@@ -94,24 +103,23 @@ class Scratch:
         for folder, name in zip(reversed(self.folder.parents), below, strict=True):
             self._reset(folder, _list(folder, NEIGHBOURS), keep=name)
         self._reset(self.folder, [])
-        room = COPIED_BYTES
-        for folder, entries in self._survey().items():
+        room, folders = COPIED_BYTES, self._survey()
+        for folder, entries in folders.items():
             target = self.mirrored(folder)
             if folder != self.folder:
                 target.unlink(missing_ok=True)
                 target.mkdir()
             for index, entry in enumerate(entries):
                 source = entry.name.endswith(".py")
-                if source or (index < COPIED_ENTRIES and room > 0):
-                    with contextlib.suppress(OSError):  # what cannot be read is linked
-                        if entry.is_file(follow_symlinks=False):
-                            size = entry.stat().st_size
-                            if source or size <= SMALL_FILE:
-                                (target / entry.name).unlink(missing_ok=True)
-                                shutil.copy2(entry.path, target / entry.name)
-                                room -= size
-                                continue
-                self._link(entry, str(target))
+                largest = min(room, SMALL_FILE) if index < COPIED_ENTRIES else -1
+                if (size := _copy(entry, target, math.inf if source else largest)) is None:
+                    self._link(entry, str(target))
+                elif not source:
+                    room -= size
+        for folder in folders:  # by these times a program may pick its latest checkpoint
+            with contextlib.suppress(OSError):
+                times = folder.stat()
+                os.utime(self.mirrored(folder), ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def _reset(self, folder: Path, linked: Entries, keep: str | None = None) -> None:
         """Empty the copy of `folder`. Links that are still right stay, as there may be many."""
@@ -185,6 +193,7 @@ class Scratch:
         `keep` false a file's content is not needed. Links to allowed paths stay, unless `always`.
         """
         here, *names = Path(path).parts
+        follow = follow or path.endswith(os.sep)
         for left, name in zip(reversed(range(len(names))), names, strict=True):
             here = os.path.normpath(join(here, name))
             if not (left or follow) or not islink(here):
@@ -200,14 +209,18 @@ class Scratch:
             here = end
         return here
 
+    def is_stand_in(self, link: str) -> bool:
+        """Whether `link` stands for a file or folder, and is not one of the reader's own links."""
+        place = join(realpath(os.path.dirname(link)), os.path.basename(link))
+        return Path(place).is_relative_to(self.mirror) and os.readlink(link) == self.original(place)
+
     def open_up(self, top: str) -> None:
         """Make real folders of the linked ones below `top`, since a walk does not enter links."""
         for entry in _list(top):
             if entry.is_symlink() and entry.is_dir():
-                source = os.readlink(entry)
-                if source != self.original(entry.path) or _is_tooling(source):
+                if not self.is_stand_in(entry.path) or _is_tooling(entry.path):
                     continue
-                self._replace_link(entry.path, source, keep=True)
+                self._replace_link(entry.path, os.readlink(entry), keep=True)
             if isdir(entry.path):
                 self.open_up(entry.path)
 
@@ -242,6 +255,21 @@ def _list(folder: Path | str, most: int | None = None) -> Entries:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         return sorted(islice(entries, most), key=lambda entry: entry.name)
     return []
+
+
+def _copy(entry: os.DirEntry[str], folder: Path, largest: float) -> int | None:
+    """Returns the size, or None if this is too large, no plain file, or cannot be copied."""
+    try:
+        if largest < 0 or not entry.is_file(follow_symlinks=False):
+            return None
+        if (size := entry.stat().st_size) > largest:
+            return None
+        (folder / entry.name).unlink(missing_ok=True)
+        shutil.copy2(entry.path, folder / entry.name)
+    except OSError:
+        (folder / entry.name).unlink(missing_ok=True)
+        return None
+    return size
 
 
 def _is_plain_folder(entry: os.DirEntry[str]) -> bool:

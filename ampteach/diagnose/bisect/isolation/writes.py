@@ -84,6 +84,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
                 _listeners[-1].before_write(write)
     elif event in _WALKS and _listeners:
         top = arguments[0]
+        if event == "os.walk" and arguments[1]:  # from the top down it asks `os.path.islink`
+            return
         if event == "pathlib.Path.glob":
             start, recursive, _ = str(arguments[1]).partition("**")
             if not recursive:
