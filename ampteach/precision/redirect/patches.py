@@ -29,7 +29,10 @@ def to_cpu(device: Any) -> Any:
 
 def sees_a_gpu() -> bool:
     """Whether our caller's caller is to be told so. torch itself must know that there is none."""
-    package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # it only passes a call on
+        frame = frame.f_back
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return is_redirected() and package not in ("torch", "ampteach", "triton")
 
 
