@@ -14,9 +14,10 @@ from ampteach import requirements
 if TYPE_CHECKING:
     from ampteach import fixes
     from ampteach.cases.runner import run
-    from ampteach.diagnose.compare import compare
+    from ampteach.comparing import Comparison, compare
+    from ampteach.diagnose.bisect.entry import bisect
+    from ampteach.diagnose.bisect.result import Bisection
     from ampteach.diagnose.report import Finding, Report
-    from ampteach.diagnose.rerun.comparison import Comparison
     from ampteach.diagnose.session import FaultFound
     from ampteach.diagnose.watcher import watch
     from ampteach.precision.emulation import emulate_cuda
@@ -24,10 +25,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bisection",
     "Comparison",
     "FaultFound",
     "Finding",
     "Report",
+    "bisect",
     "compare",
     "emulate_cuda",
     "explore",
@@ -37,11 +40,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Comparison": "ampteach.diagnose.rerun.comparison",
+    "Bisection": "ampteach.diagnose.bisect.result",
+    "Comparison": "ampteach.comparing",
     "FaultFound": "ampteach.diagnose.session",
     "Finding": "ampteach.diagnose.report",
     "Report": "ampteach.diagnose.report",
-    "compare": "ampteach.diagnose.compare",
+    "bisect": "ampteach.diagnose.bisect.entry",
+    "compare": "ampteach.comparing",
     "emulate_cuda": "ampteach.precision.emulation",
     "explore": "ampteach.teaching.explorer",
     "run": "ampteach.cases.runner",

@@ -78,15 +78,45 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument(
         "--save-to", type=Path, metavar="FOLDER", help="keep the first damaged step's inputs there"
     )
-    watch.add_argument(
+    _add_script(watch)
+
+    bisect = commands.add_parser(
+        "bisect",
+        help="rerun a failing script with one thing changed, and find the lines that need fp32",
+        epilog="Everything after SCRIPT goes to the script. An unclear verdict exits with 1.",
+    )
+    bisect.add_argument("--patch", type=Path, metavar="FILE", help="keep the patch there too")
+    bisect.add_argument("--json", type=Path, metavar="FILE", help="keep the result there too")
+    bisect.add_argument(
+        "--metric", metavar="REGEX", help="judge by the last number that is printed for this"
+    )
+    bisect.add_argument("--below", type=float, metavar="X", help="the metric passes below X")
+    bisect.add_argument("--above", type=float, metavar="X", help="the metric passes above X")
+    bisect.add_argument(
+        "--time-limit", type=float, metavar="SECONDS", help="for all the runs (default: an hour)"
+    )
+    bisect.add_argument("--run-limit", type=float, metavar="SECONDS", help="a longer run fails")
+    bisect.add_argument(
+        "--allow-write",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let every run write there, outside its scratch copy",
+    )
+    _add_script(bisect)
+    return parser
+
+
+def _add_script(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
         "--emulate-cuda", action="store_true", help='without a GPU, let "cuda" mean the CPU'
     )
-    watch.add_argument(
+    command.add_argument(
         "-m", dest="module", action="store_true", help="SCRIPT is a module, as with python -m"
     )
-    watch.add_argument("script", metavar="SCRIPT")
-    watch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG")
-    return parser
+    command.add_argument("script", metavar="SCRIPT")
+    command.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -95,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["lab"] and not {"-h", "--help"} & set(words):
             return _lab(words[1:])
         args = _parser().parse_args(words)
-        return _watch(args) if args.command == "watch" else _verify(args)
+        return {"watch": _watch, "bisect": _bisect, "verify": _verify}[args.command](args)
     except (UsageError, UnsuitableTorchError) as error:
         print(f"ampteach: {error}", file=sys.stderr)
         return 2
@@ -147,6 +177,23 @@ def _watch(args: argparse.Namespace) -> int:
     save_to = args.save_to and args.save_to.absolute()
     options = Options(args.level, args.stop, save_to, args.emulate_cuda)
     return watch_script(args.script, args.arguments, options, args.json, args.module)
+
+
+def _bisect(args: argparse.Namespace) -> int:
+    if args.script in ("torchrun", "accelerate", "python") and not os.path.isfile(args.script):
+        raise UsageError(f"leave out {args.script}, and name its script; bisect runs one process")
+    if not args.module and not os.path.isfile(args.script):
+        raise UsageError(f"no script {args.script}; name a Python file, or a module after -m")
+    if args.script.lower().endswith(".ipynb"):
+        raise UsageError(f"{args.script} is a notebook, not a script; in it, call ampteach.bisect")
+    for output in filter(None, (args.json, args.patch)):
+        check_output(output)
+    if args.json and args.patch and args.json.resolve() == args.patch.resolve():
+        raise UsageError(f"--json and --patch both name {args.json}; give each its own file")
+    require_torch()
+    from ampteach.diagnose.bisect.command import bisect_command
+
+    return bisect_command(args)
 
 
 def _verify(args: argparse.Namespace) -> int:

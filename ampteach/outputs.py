@@ -13,7 +13,9 @@ LARGEST_OWN_FILE = 64 * 2**20  # bytes; anything larger is refused unread
 _OWN_KEYS = (
     {"format_version", "findings", "not_checked"},  # a report of watch
     {"format_version", "claims", "device", "versions"},  # a record of verify
+    {"format_version", "verdict", "controls", "patch"},  # a result of bisect
 )
+PATCH_HEADER = "Found by ampteach bisect. Apply it with git apply.\n\n"
 
 
 def check_output(path: Path) -> None:
@@ -66,7 +68,7 @@ def write_output(path: Path, text: str) -> None:
 def _replace(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -85,7 +87,9 @@ def _is_ours(path: Path) -> bool:
     if os.path.getsize(path) > LARGEST_OWN_FILE:
         return False
     try:
-        content = json.loads(path.read_bytes())
+        if (saved := path.read_bytes()).startswith(PATCH_HEADER.encode()):
+            return True
+        content = json.loads(saved)
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(content, dict) and any(keys <= content.keys() for keys in _OWN_KEYS)

@@ -1,22 +1,16 @@
 """`ampteach watch`: run a script or a module as Python would, under `watch`."""
 
-import builtins
-import importlib.util
 import os
-import pkgutil
 import sys
 import traceback
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType, ModuleType
 
+from ampteach.diagnose import program
 from ampteach.diagnose.outlet import Outlet, say
 from ampteach.diagnose.report import Report
 from ampteach.diagnose.session import FaultFound
 from ampteach.diagnose.watcher import Options, Watcher
 from ampteach.errors import UsageError
-
-_replaced_mains: list[ModuleType] = []  # kept, since their code is still running
 
 
 def watch_script(
@@ -24,8 +18,7 @@ def watch_script(
 ) -> int:
     """Print the report however the script ends, and return the script's exit code."""
     if module:
-        sys.path.insert(0, os.getcwd())
-        _check_module(target)
+        program.check_module(target)
     stdout, outlet = sys.stdout, Outlet(echo=True, json=json and json.absolute())
     processes = _join_torchrun(outlet)
     rank = int(os.environ["RANK"]) if processes > 1 else None
@@ -64,14 +57,7 @@ def _join_torchrun(outlet: Outlet) -> int:
 def _run(watcher: Watcher, target: str, arguments: list[str], module: bool) -> int:
     try:
         with watcher:
-            sys.argv = [target, *arguments]
-            main = ModuleType("__main__")
-            vars(main)["__builtins__"] = builtins
-            code = _load_module(target, main) if module else _load_script(target, main)
-            # It stays __main__: atexit handlers and threads may still pickle its classes.
-            _replaced_mains.append(sys.modules["__main__"])
-            sys.modules["__main__"] = main
-            exec(code, vars(main))
+            program.run_program(target, arguments, module)
     except FaultFound:
         return 1
     except SystemExit as error:
@@ -81,45 +67,8 @@ def _run(watcher: Watcher, target: str, arguments: list[str], module: bool) -> i
         return 1
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename == __file__:
+        while frames and frames.tb_frame.f_code.co_filename in (__file__, program.__file__):
             frames = frames.tb_next
         say("".join(traceback.format_exception(type(error), error, frames)).rstrip(), sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
-
-
-def _load_script(path: str, main: ModuleType) -> CodeType:
-    file = os.path.abspath(path)
-    archive = pkgutil.get_importer(file)
-    if archive and (spec := archive.find_spec("__main__")):  # a zip application
-        sys.path.insert(0, file)
-        return _load_spec(spec, main)
-    sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
-    main.__file__ = file
-    with open(file, "rb") as stream:
-        compiled = pkgutil.read_code(stream)
-    return compiled or compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-
-
-def _check_module(name: str) -> None:
-    """As far as that is possible without running any of it."""
-    package = name.partition(".")[0]
-    if not package or importlib.util.find_spec(package) is None:
-        raise UsageError(f"no module {name}; name one that `python -m` can run")
-
-
-def _load_module(name: str, main: ModuleType) -> CodeType:
-    spec = importlib.util.find_spec(name)
-    if spec and spec.submodule_search_locations is not None:
-        name = f"{name}.__main__"
-        spec = importlib.util.find_spec(name)
-    if spec is None:
-        raise SystemExit(f"ampteach: no module {name}; name one that `python -m` can run")
-    sys.argv[0] = spec.origin or name
-    return _load_spec(spec, main)
-
-
-def _load_spec(spec: ModuleSpec, main: ModuleType) -> CodeType:
-    main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
-    main.__file__ = spec.origin
-    return spec.loader.get_code(spec.name)  # type: ignore[union-attr]

@@ -19,13 +19,16 @@ def cast_except(model: M, dtype: torch.dtype, keep: Iterable[str], narrow: bool 
     Those modules become fp32 islands, whose outputs are cast back to `dtype`. Where an output would
     not survive that, pass `narrow=False`: it then stays in fp32 until it meets the weights of the
     next linear layer or convolution. A weight that is tied to a kept one stays tied, and so fp32.
-    Complex tensors are left alone. Call this on the fp32 model, as a cast cannot be undone.
+    `keep` may also name a buffer, which then stays fp32 by itself. Complex tensors are left alone.
+    Call this on the fp32 model, as a cast cannot be undone.
     """
     if dtype not in (*HALF, torch.float32):
         raise ValueError(f"dtype must be torch.float16, bfloat16 or float32, got {dtype!r}")
     if any(hasattr(weight, "placements") for weight in model.parameters()):
         raise ValueError("the model is sharded already; call cast_except before fully_shard")
-    named = [model.get_submodule(name) for name in ([keep] if isinstance(keep, str) else keep)]
+    names = [keep] if isinstance(keep, str) else list(keep)
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    named = [model.get_submodule(name) for name in names if name not in buffers]
     kept = [part for module in named for part in called_parts(module)]
     unrounded = {id(tensor) for module in kept for tensor in _tensors(module, recurse=True)}
     islands = _outermost(model, kept)
@@ -35,6 +38,7 @@ def cast_except(model: M, dtype: torch.dtype, keep: Iterable[str], narrow: bool 
         if any(id(tensor) in unrounded for tensor in _tensors(module, recurse=False))
     ]
     sharing = [part for module in sharing for part in called_parts(module)]
+    unrounded |= {id(buffers[name]) for name in names if name in buffers}
     unrounded |= {id(weight.grad) for weight in model.parameters() if id(weight) in unrounded}
 
     def convert(tensor: Tensor) -> Tensor:

@@ -1,0 +1,65 @@
+"""A cure as the reader gets it: its lines, its patch, and what `watch` knows about those lines."""
+
+import textwrap
+from pathlib import Path
+
+from ampteach.diagnose.bisect import locations
+from ampteach.diagnose.bisect.patching.editor import unified_diff
+from ampteach.diagnose.bisect.patching.edits import (
+    Edit,
+    Fp32Weights,
+    Island,
+    Kept,
+    place_of,
+    statement_that_binds,
+)
+from ampteach.diagnose.bisect.patching.loading import Files
+from ampteach.diagnose.bisect.patching.source import Sources, Statement
+from ampteach.diagnose.bisect.result import Line
+from ampteach.diagnose.bisect.search import Cure
+from ampteach.diagnose.report import Finding
+
+# These are about how weights are stored, which a line far from the finding's own has decided.
+_OF_STORED_WEIGHTS = ("swallowed_update", "fp16_gradients", "optimizer_nan")
+
+
+def statement_of(edit: Edit, sources: Sources) -> Statement:
+    place = place_of(edit)
+    if isinstance(place, Statement):
+        return place
+    bound = isinstance(edit, Fp32Weights) and statement_that_binds(edit.model, sources[place.file])
+    return bound or Statement(place.file, place.line, getattr(place, "end_line", place.line))
+
+
+def lines_of(cure: Cure, sources: Sources) -> list[Line]:
+    lines = []
+    for found, edits in cure.edits.items():
+        file, first, last = statement_of(found, sources)
+        source = textwrap.dedent("".join(sources[file].lines[first - 1 : last])).strip()
+        modules = [edit.name for edit in edits if isinstance(edit, Island | Kept)]
+        lines.append(Line(file, first, source, modules, locations.cell_number(file)))
+    return sorted(lines, key=lambda line: (line.file, line.line))
+
+
+def patch_of(files: Files, sources: Sources, folder: Path) -> str:
+    return "".join(
+        unified_diff(sources[file], files[file], locations.path_in_patch(file, folder))
+        for file in sorted(files)
+    )
+
+
+def mechanism(
+    cure: Cure, sources: Sources, findings: list[Finding], stores_weights: bool
+) -> Finding | None:
+    """The first finding that lies on a line of the cure, or in one of its modules."""
+    statements = [statement_of(found, sources) for found in cure.edits]
+    modules = {edit.name for edit in cure.all() if isinstance(edit, Island | Kept)}
+    for finding in findings:
+        library, _, line = (finding.library or ", line 0").rpartition(", line ")
+        places = (finding.file, finding.line), (library, int(line))
+        is_here = any(statement.holds(*place) for statement in statements for place in places)
+        if modules and finding.module:
+            is_here = any(f"{finding.module}.".startswith(f"{name}.") for name in modules)
+        if is_here or (stores_weights and finding.kind in _OF_STORED_WEIGHTS):
+            return finding
+    return None

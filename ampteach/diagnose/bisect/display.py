@@ -1,0 +1,87 @@
+"""A result as text and as HTML. In HTML, all that comes from the reader's program is escaped."""
+
+import textwrap
+from html import escape
+from typing import Any
+
+from ampteach.diagnose.bisect.locations import name_of
+from ampteach.diagnose.report.text import WIDTH
+
+SHOWN_MODULES = 4
+_LEFT = 'style="text-align:left;vertical-align:top"'
+
+
+def text(result: Any) -> str:
+    parts = [textwrap.fill(_headline(result), WIDTH + 12)]
+    if rows := _controls(result):
+        width = max(len(name) for name, _ in rows)
+        lines = (f"{name:{width}}  {textwrap.shorten(end, WIDTH - 8)}" for name, end in rows)
+        parts.append("\n".join(lines))
+    lines_of_facts = []
+    for name, value in _facts(result):
+        verbatim = name in ("line", "code", "fix")
+        pieces = value.splitlines() if verbatim else textwrap.wrap(value, WIDTH)
+        lines_of_facts += [f"{'' if i else name:9}{piece}" for i, piece in enumerate(pieces)]
+    parts += [
+        "\n".join(lines_of_facts),
+        *(textwrap.fill(note, WIDTH + 12) for note in result.notes),
+    ]
+    return "\n\n".join(filter(None, [*parts, (result.patch or "").rstrip("\n"), _footer(result)]))
+
+
+def html(result: Any) -> str:
+    def table(rows: list[tuple[str, str]], verbatim: tuple[str, ...] = ()) -> str:
+        cells = ((escape(k), _code(v) if k in verbatim else escape(v)) for k, v in rows)
+        body = "".join(f"<tr><th {_LEFT}>{k}</th><td {_LEFT}>{v}</td></tr>" for k, v in cells)
+        return f'<table style="margin-left:0">{body}</table>' if rows else ""
+
+    return (
+        f"<p><b>{escape(_headline(result))}</b></p>"
+        + table(_controls(result))
+        + table(_facts(result), verbatim=("code", "fix"))
+        + "".join(f"<p>{escape(note)}</p>" for note in result.notes)
+        + (_code(result.patch) if result.patch else "")
+        + f"<p><small>{escape(_footer(result))}</small></p>"
+    )
+
+
+def _code(code: str) -> str:
+    return f'<pre style="margin:0;white-space:pre-wrap">{escape(code)}</pre>'
+
+
+def _headline(result: Any) -> str:
+    return f"{result.summary} (verdict: {result.verdict})"
+
+
+def _controls(result: Any) -> list[tuple[str, str]]:
+    rows = [("as it is", f"fails: {result.symptom}")] if result.symptom else []
+    for name, passed in result.controls.items():
+        end, detail = "passes" if passed else "fails", result.details.get(name)
+        rows.append((name, f"{end}: {detail}" if detail else end))
+    return rows
+
+
+def _facts(result: Any) -> list[tuple[str, str]]:
+    facts = []
+    for line in result.lines:
+        facts += [("line", name_of(line.file, line.line, line.cell)), ("code", line.source)]
+        if line.modules:
+            more = len(line.modules) - SHOWN_MODULES
+            shown = ", ".join(name or "the whole model" for name in line.modules[:SHOWN_MODULES])
+            facts.append(("only", f"{shown} and {more} more" if more > 0 else shown))
+    if (share := result.share_in_16_bits) is not None:
+        percent = f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
+        facts.append(("cost", f"With the patch, {percent} of the matmul work is in 16 bits."))
+    if finding := result.finding:
+        if not result.lines and finding.file:
+            facts += [("line", name_of(finding.file, finding.line, finding.cell))]
+            facts += [("code", finding.source)] if finding.source else []
+        facts.append(("cause", f"{finding.cause} (watch: {finding.kind})"))
+        facts += [] if result.patch else [("fix", finding.fix)]
+    return facts + ([("lesson", result.lesson)] if result.lesson else [])
+
+
+def _footer(result: Any) -> str:
+    emulated = " CUDA was emulated on the CPU." if result.emulated else ""
+    runs = f"{result.runs} run{'' if result.runs == 1 else 's'}"
+    return f"{runs} in {result.seconds:.0f} s, with the seeds fixed.{emulated}"

@@ -1,0 +1,80 @@
+"""`ampteach.bisect` and `ampteach bisect`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ampteach.diagnose.bisect.inquiry import Inquiry
+from ampteach.diagnose.bisect.isolation import Scratch, out_of_reach
+from ampteach.diagnose.bisect.result import Bisection
+from ampteach.diagnose.bisect.running.subjects import Function, Subject
+from ampteach.diagnose.bisect.runs import Limits, Runs
+from ampteach.diagnose.bisect.symptoms import Metric, Symptom
+from ampteach.diagnose.outlet import say
+from ampteach.errors import UsageError
+from ampteach.precision.redirect import is_redirected
+
+TIME_LIMIT = 3600.0  # seconds
+
+
+def bisect(
+    run: Callable[[], Any],
+    *,
+    metric: str | None = None,
+    below: float | None = None,
+    above: float | None = None,
+    time_limit: float = TIME_LIMIT,
+    run_limit: float | None = None,
+    allow_write: Iterable[str | os.PathLike[str]] = (),
+    progress: bool = True,
+) -> Bisection:
+    """Call `run` again and again with one thing changed, to find what its failure needs.
+
+    `run()` builds and trains from scratch. It fails by raising or by returning False, or if the
+    last number that it prints for the pattern `metric` is not `below` or `above` a limit. Each run
+    works in a scratch copy of the working folder, and may write elsewhere only to `allow_write`.
+    After `time_limit` seconds, or an interrupt, the result holds what is known so far. A run that
+    takes more than `run_limit` seconds fails.
+    """
+    _check_function(run)
+    symptom, limits = symptom_of(metric, below, above), Limits(time_limit, run_limit)
+    allowed = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
+    with Scratch(Path.cwd(), [Path(path) for path in allowed]) as scratch:
+        show = partial(say, stream=sys.stdout) if progress else lambda text: None
+        result = inquire(Function(run, scratch), symptom, limits, show).result
+    result.emulated = is_redirected()
+    return result
+
+
+def symptom_of(metric: str | None, below: float | None, above: float | None) -> Symptom:
+    if metric is None and (below, above) != (None, None):
+        raise UsageError("a limit needs a metric: the pattern of the number that is printed")
+    return Symptom() if metric is None else Metric(metric, below, above)
+
+
+def inquire(
+    subject: Subject, symptom: Symptom, limits: Limits, show: Callable[[str], object]
+) -> Inquiry:
+    reach = out_of_reach(subject.in_own_process)
+    show(f"Each run works in a scratch copy of this folder. {reach}")
+    inquiry = Inquiry(Runs(subject, symptom, limits, show))
+    inquiry.conduct()
+    return inquiry
+
+
+def _check_function(run: Any) -> None:
+    how = "a function without arguments that builds and trains from scratch"
+    if isinstance(run, str | os.PathLike):
+        raise UsageError(f"run must be {how}; for a script, use the command `ampteach bisect`")
+    if not callable(run):
+        raise UsageError(f"run must be {how}, got {type(run).__name__}")
+    if inspect.isgeneratorfunction(run) or inspect.iscoroutinefunction(run):
+        raise UsageError(f"run must be {how}; calling a generator or a coroutine runs nothing")
+    try:
+        inspect.signature(run).bind()
+    except TypeError as error:
+        raise UsageError(f"run must be {how} ({error}); wrap it in a lambda") from None

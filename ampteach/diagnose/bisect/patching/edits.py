@@ -1,0 +1,236 @@
+"""The ways in which a cure changes the reader's code. Each kind of edit writes its own text."""
+
+import ast
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeGuard
+
+from ampteach.diagnose.bisect.patching.editor import INDENT, EditedFile, Editor
+from ampteach.diagnose.bisect.patching.source import Source, Sources, Span, Statement, end_line
+
+MOST_ISLANDS_WITHOUT_A_LOOP = 3
+
+
+class Handle(NamedTuple):
+    """An expression that, on this line of the reader's, gives a model."""
+
+    file: str
+    line: int
+    code: str
+
+
+@dataclass(frozen=True)
+class Block:
+    """`with in_fp32():` around a statement. The `hoisted` calls move before it, and stay 16-bit."""
+
+    statement: Statement
+    hoisted: tuple[Span, ...] = ()
+
+    def write(self, editor: Editor) -> None:
+        _, first, last = self.statement
+        lines = []
+        for call in filter(None, map(editor.source.expression_at, self.hoisted)):
+            name = editor.new_name("output")
+            lines.append(f"{name} = {editor.source.code_of(call)}")
+            editor.replace(call, name)
+        editor.indent(first, last)
+        editor.insert(first, [*lines, f"with {editor.fixes()}.in_fp32():"], like=first)
+
+
+@dataclass(frozen=True)
+class Island:
+    """`fp32_island` on the module `name` of a model."""
+
+    model: Handle
+    name: str
+    namesakes: int = field(default=0, compare=False)  # modules with the same last name, in all
+
+    @staticmethod
+    def write_all(islands: list["Island"], editor: Editor) -> None:
+        model, names = islands[0].model, [island.name for island in islands]
+        make, last_names = f"{editor.fixes()}.fp32_island", {n.rpartition(".")[2] for n in names}
+        if len(names) <= MOST_ISLANDS_WITHOUT_A_LOOP:
+            lines = [f"{make}({_submodule(model.code, name)})" for name in names]
+        elif len(last_names) == 1 and len(names) == islands[0].namesakes:
+            name, module = editor.new_name("name"), editor.new_name("module")
+            lines = [
+                f"for {name}, {module} in {model.code}.named_modules():",
+                f'{INDENT}if {name}.split(".")[-1] == {_quoted(*last_names)}:',
+                f"{INDENT * 2}{make}({module})",
+            ]
+        else:
+            name = editor.new_name("name")
+            lines = [f"for {name} in [", *(f"{INDENT}{_quoted(n)}," for n in names), "]:"]
+            lines.append(f"{INDENT}{make}({model.code}.get_submodule({name}))")
+        _before_first_use(model, lines, editor)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A model's cast, as `model.half()`, becomes `cast_except` and leaves out `name`."""
+
+    cast: Span
+    name: str
+    dtype: str  # such as "bfloat16"
+    argument: int | str | None  # the dtype's position or keyword in `.to`
+
+    @staticmethod
+    def write_all(kept: list["Kept"], editor: Editor) -> None:
+        source, argument = editor.source, kept[0].argument
+        call = source.expression_at(kept[0].cast)
+        assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
+        given = {key: source.code_of(node) for key, node in arguments_of(call).items()}
+        dtype = f"{editor.torch()}.{kept[0].dtype}" if argument is None else given.pop(argument)
+        model = source.code_of(call.func.value)
+        if given:
+            rest = (code if isinstance(k, int) else f"{k}={code}" for k, code in given.items())
+            model = f"{model}.to({', '.join(rest)})"
+        names = ", ".join(_quoted(one.name) for one in kept)
+        editor.replace(call, f"{editor.fixes()}.cast_except({model}, {dtype}, keep=[{names}])")
+
+
+@dataclass(frozen=True)
+class Fp32Weights:
+    """`model.float()`, for a model that a library has made 16-bit."""
+
+    model: Handle
+
+    def write(self, editor: Editor) -> None:
+        _before_first_use(self.model, [f"{self.model.code}.float()"], editor)
+
+
+@dataclass(frozen=True)
+class NoWeightCache:
+    autocast: Span
+
+    def write(self, editor: Editor) -> None:
+        call = editor.source.expression_at(self.autocast)
+        assert isinstance(call, ast.Call)
+        kept = [keyword for keyword in call.keywords if keyword.arg != "cache_enabled"]
+        given = [*map(editor.source.code_of, call.args), *map(ast.unparse, kept)]
+        arguments = ", ".join([*given, "cache_enabled=False"])
+        editor.replace(call, f"{editor.source.code_of(call.func)}({arguments})")
+
+
+@dataclass(frozen=True)
+class Cast:
+    """An operand is cast where an fp32 value meets a 16-bit one."""
+
+    call: Span
+    operand: int | str  # a key of `operands_of`
+    dtype: str
+
+    @staticmethod
+    def write_all(casts: list["Cast"], editor: Editor) -> None:
+        call = editor.source.expression_at(casts[0].call)
+        assert call is not None
+        for cast in casts:
+            operand = operands_of(call)[cast.operand]
+            simple = isinstance(operand, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+            method = "float()" if cast.dtype == "float32" else f"to({editor.torch()}.{cast.dtype})"
+            editor.surround(operand, *(("", f".{method}") if simple else ("(", f").{method}")))
+
+
+Edit = Block | Island | Kept | Fp32Weights | NoWeightCache | Cast
+
+
+def place_of(edit: Edit) -> Statement | Handle | Span:
+    match edit:
+        case Block():
+            return edit.statement
+        case Island() | Fp32Weights():
+            return edit.model
+        case Kept():
+            return edit.cast
+        case NoWeightCache():
+            return edit.autocast
+        case Cast():
+            return edit.call
+
+
+def edited_files(edits: Iterable[Edit], sources: Sources) -> dict[str, EditedFile]:
+    edits = list(dict.fromkeys(edits))
+    blocks = [edit for edit in edits if isinstance(edit, Block)]
+    groups = defaultdict(list)
+    for edit in edits:
+        if not (isinstance(edit, Block) and any(_covers(other, edit) for other in blocks)):
+            groups[place_of(edit), type(edit)].append(edit)
+    editors = {place.file: Editor(sources[place.file]) for place, _ in groups}
+    for (place, _), group in sorted(groups.items(), key=lambda item: item[0][0][:2]):
+        if isinstance(first := group[0], Island | Kept | Cast):
+            first.write_all(group, editors[place.file])  # type: ignore[arg-type]
+        else:
+            first.write(editors[place.file])
+    return {file: editor.finish() for file, editor in editors.items()}
+
+
+def arguments_of(call: ast.Call) -> dict[int | str, ast.expr]:
+    """By position or keyword. Empty if `*` or `**` hides them."""
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    if len(keywords) < len(call.keywords) or any(isinstance(a, ast.Starred) for a in call.args):
+        return {}
+    return dict([*enumerate(call.args), *keywords.items()])
+
+
+def operands_of(node: ast.Call | ast.BinOp) -> dict[int | str, ast.expr]:
+    """What a method is called on has position -1."""
+    if isinstance(node, ast.BinOp):
+        return {0: node.left, 1: node.right}
+    if isinstance(node.func, ast.Attribute):
+        return {-1: node.func.value, **arguments_of(node)}
+    return arguments_of(node)
+
+
+def statement_that_binds(model: Handle, source: Source) -> Statement | None:
+    """The last one before the model is used."""
+    scope = _scope_and_statements(model, source)[0]
+    bindings = [n.lineno for n in ast.walk(scope) if _binds(n, model) and n.lineno <= model.line]
+    return source.statement_at(max(bindings, default=model.line))
+
+
+def _covers(outer: Block, inner: Block) -> bool:
+    if outer.statement == inner.statement:
+        return bool(inner.hoisted) and not outer.hoisted
+    return outer.statement.holds(*inner.statement[:2])
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name)
+
+
+def _submodule(model: str, name: str) -> str:
+    if not name:
+        return model
+    plain = all(part.isidentifier() for part in name.split("."))
+    return f"{model}.{name}" if plain else f"{model}.get_submodule({_quoted(name)})"
+
+
+def _scope_and_statements(model: Handle, source: Source) -> tuple[ast.AST, list[ast.stmt]]:
+    """The function or module that has the handle, and its statements around the handle's line."""
+    around = source.enclosing(model.line)
+    functions = (ast.FunctionDef, ast.AsyncFunctionDef)
+    depth = max((i + 1 for i, s in enumerate(around) if isinstance(s, functions)), default=0)
+    return around[depth - 1] if depth else source.tree, around[depth:]
+
+
+def _binds(node: ast.AST, model: Handle) -> TypeGuard[ast.expr]:
+    stores = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return stores and f"{model.code}.".startswith(f"{ast.unparse(node)}.")
+
+
+def _before_first_use(model: Handle, lines: list[str], editor: Editor) -> None:
+    """As far outside the loops as the model exists. For `self`, that is the end of `__init__`."""
+    around = editor.source.enclosing(model.line)
+    classes = [node for node in around if isinstance(node, ast.ClassDef)]
+    for method in classes[-1].body if classes and model.code == "self" else ():
+        if isinstance(method, ast.FunctionDef) and method.name == "__init__":
+            last = method.body[-1]
+            if method not in around and last.lineno > method.lineno:
+                editor.insert(end_line(last) + 1, lines, like=last.lineno)
+                return
+    statements = _scope_and_statements(model, editor.source)[1] or around[-1:]
+    usable = (s for s in statements if not any(_binds(node, model) for node in ast.walk(s)))
+    line = next(usable, statements[-1]).lineno
+    editor.insert(line, lines, like=line, order=0)

@@ -1,0 +1,148 @@
+"""A source file as it was saved, and the statements and expressions in it."""
+
+import ast
+import io
+import linecache
+import os
+import re
+import tokenize
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)  # the caller would go on inside the block
+
+
+class Span(NamedTuple):
+    """The expression that a frame is executing. As in `ast`, columns count UTF-8 bytes."""
+
+    file: str
+    line: int
+    end_line: int
+    column: int
+    end_column: int
+
+
+class Statement(NamedTuple):
+    """Whole lines that a `with` block can enclose."""
+
+    file: str
+    first: int
+    last: int
+
+    def holds(self, file: str | None, line: int | None) -> bool:
+        return file == self.file and self.first <= (line or 0) <= self.last
+
+
+class Source:
+    """Without a file or a notebook cell of this name, it is empty, and has no statements."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.encoding = file, "utf-8"
+        if os.path.isfile(file) and file.endswith(".py"):
+            with open(file, "rb") as stream:
+                saved = stream.read()
+            self.encoding = tokenize.detect_encoding(io.BytesIO(saved).readline)[0]
+            self.text = saved.decode(self.encoding)
+        else:
+            self.text = "".join(linecache.getlines(file))
+        self.lines = io.StringIO(self.text, newline="").readlines()
+        self.newline = "\r\n" if "\r\n" in self.text else "\n"
+        self._starts = [0, *accumulate(map(len, self.lines))]
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        try:
+            return ast.parse(self.text)
+        except (SyntaxError, ValueError):  # it has been edited since it was imported
+            return ast.Module([], [])
+
+    @cached_property
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.text))
+
+    @cached_property
+    def inside_strings(self) -> set[int]:
+        """Lines that continue a string, which indenting them would change."""
+        strings = (n for n in ast.walk(self.tree) if isinstance(n, ast.Constant | ast.JoinedStr))
+        continued = {line for n in strings for line in range(n.lineno + 1, end_line(n) + 1)}
+        return {line for line in continued if not re.match(r"\s*\w{0,2}[\"']", self.line(line))}
+
+    def line(self, number: int) -> str:
+        return self.lines[number - 1]
+
+    def indentation(self, number: int) -> str:
+        line = self.line(number)
+        return line[: len(line) - len(line.lstrip(" \t"))]
+
+    def offset(self, line: int, column: int = 0) -> int:
+        """The index in `text`."""
+        before = self.line(line).encode()[:column].decode() if column else ""
+        return self._starts[line - 1] + len(before)
+
+    def extent(self, node: ast.expr) -> tuple[int, int]:
+        end = self.offset(end_line(node), node.end_col_offset or 0)
+        return self.offset(node.lineno, node.col_offset), end
+
+    def code_of(self, node: ast.expr) -> str:
+        """On one line."""
+        start, end = self.extent(node)
+        return self.text[start:end] if node.lineno == node.end_lineno else ast.unparse(node)
+
+    def enclosing(self, line: int) -> list[ast.stmt]:
+        """The statements around a line that begin a line of their own, the outermost first."""
+        found: list[ast.stmt] = []
+        parent: ast.AST = self.tree
+        while inner := [s for s in _statements_in(parent) if s.lineno <= line <= end_line(s)]:
+            parent = inner[0]
+            begins_line = parent.col_offset == len(self.indentation(parent.lineno))
+            if begins_line and not re.match(r"\s*elif\b", self.line(parent.lineno)):
+                found.append(parent)
+        return found
+
+    def statement_at(self, line: int) -> Statement | None:
+        """None where a `with` block cannot hold the line."""
+        around = self.enclosing(line)
+        if not around or isinstance(node := around[-1], _SCOPES):
+            return None
+        if any(isinstance(part, _SUSPENDS) for part in ast.walk(node)):
+            return None
+        return Statement(self.file, node.lineno, end_line(node))
+
+    def expression_at(self, span: Span) -> ast.Call | ast.BinOp | None:
+        """For a method on a later line of a chain, Python's span starts at the method's name."""
+        for statement in self.enclosing(span.line)[-1:]:
+            ends_there = [
+                node
+                for node in ast.walk(statement)
+                if isinstance(node, ast.Call | ast.BinOp)
+                and (node.end_lineno, node.end_col_offset) == (span.end_line, span.end_column)
+                and (node.lineno, node.col_offset) <= (span.line, span.column)
+            ]
+            return max(ends_there, key=lambda node: (node.lineno, node.col_offset), default=None)
+        return None
+
+    def span_of(self, node: ast.expr) -> Span:
+        end_column = node.end_col_offset or 0
+        return Span(self.file, node.lineno, end_line(node), node.col_offset, end_column)
+
+
+class Sources(dict[str, Source]):
+    """Each file is read once, so an edit that the reader makes meanwhile cannot shift a line."""
+
+    def __missing__(self, file: str) -> Source:
+        return self.setdefault(file, Source(file))
+
+
+def end_line(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _statements_in(parent: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(parent):
+        if isinstance(child, ast.stmt):
+            yield child
+        elif isinstance(child, ast.ExceptHandler | ast.match_case):
+            yield from _statements_in(child)

@@ -1,0 +1,198 @@
+"""From the stacks that the surveys saw to the edits that are worth trying, the cheapest first.
+
+A statement's cost is the 16-bit matmul work of all that it calls. Among equals the later one comes
+first: an fp32 value stays fp32 as it flows on, so widening an earlier line often cures too, but
+moves more work and points away from the fault. Statements that store weights come last.
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ampteach.diagnose.bisect.patching.edits import (
+    Block,
+    Cast,
+    Edit,
+    Fp32Weights,
+    Island,
+    Kept,
+    operands_of,
+)
+from ampteach.diagnose.bisect.patching.source import Sources, Span, Statement
+from ampteach.diagnose.bisect.running.stack import Frame, Stack
+from ampteach.diagnose.bisect.running.survey import Meeting, Survey
+
+# A call under one of these may run never or many times, so it cannot move before its statement.
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.GeneratorExp, ast.NamedExpr)
+_LOOPS = (ast.ListComp, ast.SetComp, ast.DictComp)
+
+
+@dataclass(frozen=True)
+class Use:
+    """16-bit work under a statement."""
+
+    stack: Stack
+    work: float
+    depth: int  # of the statement's frame in the stack
+    is_direct: bool  # no other statement lies between
+
+
+class Places:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self._uses: dict[Statement, list[Use]] = defaultdict(list)
+        self._own: set[Statement] = set()
+        self._stores_weights: set[Statement] = set()
+        self._statements: dict[tuple[str, int], Statement | None] = {}
+        self._cast_tensors: dict[Kept, None] = {}
+        self._lines: set[tuple[str, int]] = set()
+
+    def add(self, survey: Survey) -> None:
+        """A run that gets further than the others has new lines."""
+        known = set(self._lines)
+        for stack, work in survey.calls.items():
+            lines = {frame.span[:2] for frame in stack.frames}
+            if lines <= known:
+                continue
+            self._lines |= lines
+            for order, (depth, statement) in enumerate(self._statements_of(stack)):
+                self._uses[statement].append(Use(stack, work, depth, is_direct=order == 0))
+                if stack.frames[depth].is_own:
+                    self._own.add(statement)
+                if stack in survey.stores_weights:
+                    self._stores_weights.add(statement)
+        self._cast_tensors |= dict.fromkeys(survey.cast_tensors)
+
+    def is_own(self, statement: Statement) -> bool:
+        return statement in self._own
+
+    def stores_weights(self, statement: Statement) -> bool:
+        return statement in self._stores_weights
+
+    def cost(self, statement: Statement) -> float:
+        return sum(use.work for use in self._uses[statement])
+
+    def candidates(self) -> list[Edit]:
+        """Of a library, only the lines that compute. The reader's also stand for what they call."""
+        statements = [
+            statement
+            for statement in reversed(self._uses)
+            if self.is_own(statement)
+            or (self._computes(statement) and not self.stores_weights(statement))
+        ]
+        statements.sort(key=lambda s: (self.stores_weights(s), self.cost(s), not self._computes(s)))
+        return [*map(Block, statements), *self._whole_models()]
+
+    def callers(self, statement: Statement) -> list[Edit]:
+        """The reader's statements that have led to this one, the nearest first."""
+        found = (
+            caller
+            for use in self._uses[statement]
+            for depth, caller in self._statements_of(use.stack)
+            if depth > use.depth and self.is_own(caller)
+        )
+        return [Block(caller) for caller in sorted(dict.fromkeys(found), key=self.cost)]
+
+    def stand_ins(self, statement: Statement) -> Iterator[list[Edit]]:
+        """For a library's line, the edits of the reader's files that cover it, narrowest first."""
+        uses = [use for use in self._uses[statement] if use.is_direct]
+        yield self._islands([(use.stack.called, use.work) for use in uses])
+        yield self._islands([(use.stack.enclosing, use.work) for use in uses])
+        yield self.callers(statement)
+
+    def parts(self, statement: Statement) -> list[Edit]:
+        """Smaller edits that together do what a block around the reader's statement does."""
+        if self.stores_weights(statement):
+            return self._parts_of_cast(statement)
+        uses = self._uses[statement]
+        inner = {s for use in uses for d, s in self._statements_of(use.stack) if d < use.depth}
+        blocks = [e for e in self.candidates() if isinstance(e, Block) and e.statement in inner]
+        islands = self._islands([(use.stack.called, use.work) for use in uses if use.is_direct])
+        return [*self._own_arithmetic(statement), *blocks, *islands]
+
+    def casts_for(self, meeting: Meeting) -> list[Edit]:
+        """At the reader's call, or else a block around it."""
+        frame = next((frame for frame in meeting.stack.frames if frame.is_own), None)
+        call = frame and self.sources[frame.span.file].expression_at(frame.span)
+        if frame and call:
+            operands = operands_of(call)
+            shift = meeting.positional - sum(isinstance(k, int) and k >= 0 for k in operands)
+            keys = [key - shift if isinstance(key, int) else key for key in meeting.operands]
+            if shift in (0, 1) and keys and all(key in operands for key in keys):
+                return [Cast(frame.span, key, meeting.dtype) for key in keys]
+        return self.block_for(meeting)
+
+    def block_for(self, meeting: Meeting) -> list[Edit]:
+        own = (s for d, s in self._statements_of(meeting.stack) if meeting.stack.frames[d].is_own)
+        return [*map(Block, islice(own, 1))]
+
+    def _statement_of(self, frame: Frame) -> Statement | None:
+        file, line = frame.span[:2]
+        if (file, line) not in self._statements:
+            self._statements[file, line] = self.sources[file].statement_at(line)
+        return self._statements[file, line] if frame.is_statement else None
+
+    def _statements_of(self, stack: Stack) -> list[tuple[int, Statement]]:
+        """With their depths, the innermost first. In a recursion each counts once."""
+        depths: dict[Statement, int] = {}
+        for depth, frame in enumerate(stack.frames):
+            if statement := self._statement_of(frame):
+                depths.setdefault(statement, depth)
+        return [(depth, statement) for statement, depth in depths.items()]
+
+    def _computes(self, statement: Statement) -> bool:
+        return any(use.is_direct for use in self._uses[statement])
+
+    def _islands(self, modules: list[tuple[Island | None, float]]) -> list[Edit]:
+        costs: dict[Island, float] = defaultdict(float)
+        for island, work in modules:
+            if island is not None:
+                costs[island] += work
+        return [*sorted(list(costs)[::-1], key=costs.__getitem__)]
+
+    def _whole_models(self) -> list[Edit]:
+        """Only where the reader has no cast to leave out."""
+        if not self._stores_weights or self._cast_tensors:
+            return []
+        stacks = (use.stack for uses in self._uses.values() for use in uses)
+        islands = (stack.called or stack.enclosing for stack in stacks)
+        return [*dict.fromkeys(Fp32Weights(island.model) for island in islands if island)]
+
+    def _parts_of_cast(self, statement: Statement) -> list[Edit]:
+        def is_rewritable(cast: Span, argument: int | str | None) -> bool:
+            call = self.sources[cast.file].expression_at(cast)
+            if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
+                return False
+            return argument in operands_of(call) or call.func.attr in ("half", "bfloat16")
+
+        costs: dict[str, float] = defaultdict(float)
+        for use in (use for uses in self._uses.values() for use in uses if use.is_direct):
+            if island := use.stack.called or use.stack.enclosing:
+                costs[island.name] += use.work
+        here = (kept for kept in self._cast_tensors if statement.holds(*kept.cast[:2]))
+        parts = [kept for kept in here if is_rewritable(kept.cast, kept.argument)]
+        return [*sorted(parts[::-1], key=lambda kept: costs[kept.name])]
+
+    def _own_arithmetic(self, statement: Statement) -> list[Edit]:
+        """The statement without the models that it calls, if those calls can be taken out."""
+        source, uses = self.sources[statement.file], self._uses[statement]
+        inside = [use for use in uses if use.stack.called or not use.is_direct]
+        spans = {use.stack.frames[use.depth].span for use in inside if use.work}
+        calls = set(filter(None, map(source.expression_at, spans)))
+        node = source.enclosing(statement.first)[-1]
+        if hasattr(node, "body") or all(use.work for use in uses):
+            return []
+        outermost = list(_unconditional(node, calls))
+        if not outermost or getattr(node, "value", None) in outermost:
+            return []
+        return [Block(statement, tuple(map(source.span_of, outermost)))]
+
+
+def _unconditional(node: ast.AST, calls: set[ast.Call | ast.BinOp]) -> Iterator[ast.expr]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Call) and child in calls:
+            yield child
+        elif not isinstance(child, _CONDITIONAL + _LOOPS):
+            yield from _unconditional(child, calls)

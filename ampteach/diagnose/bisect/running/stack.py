@@ -1,0 +1,196 @@
+"""Who makes a call: the lines on the stack, the modules among them, and their names.
+
+Frames of torch, of Python and of this package are left out. A stack is read for every 16-bit
+operator, so it is kept as raw instruction offsets, and turned into lines only after the run.
+"""
+
+import os
+import sys
+import sysconfig
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+import ampteach
+from ampteach.diagnose.bisect.patching.edits import Handle, Island
+from ampteach.diagnose.bisect.patching.source import Span
+from ampteach.diagnose.bisect.running import _torch_private as private
+
+_PACKAGE = os.path.dirname(ampteach.__file__)
+_MACHINERY = (
+    os.path.dirname(torch.__file__) + os.sep,
+    *(os.path.join(_PACKAGE, name) + os.sep for name in ("diagnose", "precision", "fixes")),
+)
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+HIDDEN, LINE, MODULE_CALL, LAUNCHER = range(4)
+Position = tuple[int, int]  # the id of a code object, and an offset in it
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file or file.startswith(_PACKAGE + os.sep)
+
+
+def is_cell(file: str) -> bool:
+    return file.startswith("<ipython-input") or "ipykernel_" in os.path.dirname(file)
+
+
+def is_hidden(file: str) -> bool:
+    if file.startswith("<"):  # generated code
+        return not is_cell(file)
+    return file.startswith(_MACHINERY) or (file.startswith(_STANDARD) and not is_installed(file))
+
+
+def launch(program: Callable[..., Any], *args: Any) -> Any:
+    """A stack ends here: the frames above this one are not the program's."""
+    return program(*args)
+
+
+class Frame(NamedTuple):
+    span: Span
+    is_own: bool  # the reader's, and not a library's
+    is_statement: bool  # False in a lambda or a comprehension, which a block cannot enclose
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...]  # the innermost first
+    called: Island | None  # the module of torch that the innermost line has called
+    enclosing: Island | None  # the module whose `forward` has led to that line
+
+
+class RawStack(NamedTuple):
+    positions: tuple[Position, ...]
+    called: Island | None
+    enclosing: Island | None
+
+
+class StackReader:
+    def __init__(self, original: Callable[[str], str], is_own: Callable[[str], bool]) -> None:
+        self._original, self._is_own = original, is_own
+        self._roles = {id(private.MODULE_CALL): MODULE_CALL, id(launch.__code__): LAUNCHER}
+        self._codes: dict[int, CodeType] = {}
+        self._frames: dict[Position, Frame] = {}
+        self._islands: WeakKeyDictionary[nn.Module, Island | None] = WeakKeyDictionary()
+        self._names: WeakKeyDictionary[nn.Module, WeakKeyDictionary[nn.Module, str]]
+        self._names = WeakKeyDictionary()
+
+    def read(self) -> RawStack:
+        frame: FrameType | None = sys._getframe(1)
+        positions: list[Position] = []
+        called = enclosing = None
+        roles = self._roles
+        while frame is not None:
+            key = id(frame.f_code)
+            role = roles[key] if key in roles else self._role(frame.f_code)
+            if role == LINE:
+                positions.append((key, frame.f_lasti))
+            elif role == MODULE_CALL:
+                if not positions and called is None:
+                    called = frame.f_locals["self"]
+                elif positions and enclosing is None:
+                    enclosing = frame.f_locals["self"]
+            elif role == LAUNCHER:
+                break
+            frame = frame.f_back
+        return RawStack(tuple(positions), self._island(called), self._island(enclosing))
+
+    def decode(self, raw: RawStack) -> Stack:
+        return Stack(tuple(map(self._frame, raw.positions)), raw.called, raw.enclosing)
+
+    def frames_below_own_line(self) -> list[FrameType]:
+        """What the reader's innermost line has called, the outermost first."""
+        below: list[FrameType] = []
+        for frame in self._callers():
+            if self._is_own_frame(frame):
+                break
+            below.insert(0, frame)
+        return below
+
+    def is_called_by(self, code: CodeType) -> bool:
+        """Whether that function of torch makes the call, with no line of the program between."""
+        for frame in self._callers():
+            if frame.f_code is code or not is_hidden(frame.f_code.co_filename):
+                return frame.f_code is code
+        return False
+
+    def name_in(self, model: nn.Module, part: nn.Module) -> str:
+        if part not in self._names.get(model, {}):
+            self._names[model] = WeakKeyDictionary({m: name for name, m in model.named_modules()})
+        return self._names[model].get(part, "")
+
+    def _role(self, code: CodeType) -> int:
+        self._codes[id(code)] = code  # which keeps its id from being reused
+        return self._roles.setdefault(id(code), HIDDEN if is_hidden(code.co_filename) else LINE)
+
+    def _frame(self, position: Position) -> Frame:
+        if position not in self._frames:
+            code, offset = self._codes[position[0]], position[1]
+            numbers = next(islice(code.co_positions(), offset // 2, None))
+            file = self._original(code.co_filename)
+            is_statement = code.co_name == "<module>" or not code.co_name.startswith("<")
+            span = Span(file, *(number or 0 for number in numbers))
+            self._frames[position] = Frame(span, self._is_own(file), is_statement)
+        return self._frames[position]
+
+    def _callers(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not launch.__code__:
+            yield frame
+            frame = frame.f_back
+
+    def _is_own_frame(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        return not is_hidden(file) and self._is_own(self._original(file))
+
+    def _island(self, module: nn.Module | None) -> Island | None:
+        """How the reader's code can name a module, from the outermost line that can."""
+        if module is None:
+            return None
+        if module not in self._islands:
+            self._islands[module] = None
+            for handle, model in self._models_in_reach():
+                parts = dict(model.named_modules())
+                if any(part is module for part in parts.values()):
+                    self._name_parts(handle, parts)
+                    break
+        return self._islands[module]
+
+    def _name_parts(self, handle: Handle, parts: dict[str, nn.Module]) -> None:
+        last_names = [name.rpartition(".")[2] for name in parts]
+        counts = Counter(last_names)
+        for (name, part), last in zip(parts.items(), last_names, strict=True):
+            if self._islands.get(part) is None:
+                self._islands[part] = Island(handle, name, counts[last])
+
+    def _models_in_reach(self) -> Iterator[tuple[Handle, nn.Module]]:
+        """In each frame the variables come before their attributes, and large models first."""
+        for frame in reversed(list(filter(self._is_own_frame, self._callers()))):
+            code = frame.f_code
+            if code.co_name.startswith("<") and code.co_name != "<module>":
+                continue
+            used = {name: frame.f_globals.get(name) for name in code.co_names}
+            variables = {**used, **frame.f_locals}
+            attributes = {
+                f"{name}.{attribute}": value
+                for name, owner in variables.items()
+                if not issubclass(type(owner), nn.Module | type)
+                for attribute, value in list(_attributes(owner).items())
+            }
+            for names in (variables, attributes):
+                models = {n: v for n, v in names.items() if issubclass(type(v), nn.Module)}
+                for name in sorted(models, key=lambda n: -len(list(models[n].modules()))):
+                    file = self._original(code.co_filename)
+                    yield Handle(file, frame.f_lineno, name), models[name]
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    """Read without running any of the owner's code."""
+    try:
+        return dict(object.__getattribute__(owner, "__dict__"))
+    except AttributeError:
+        return {}

@@ -1,0 +1,214 @@
+"""Where a run computes in 16 bits, and how much: the candidates for a cure.
+
+A cure's values leave it as fp32, and a 16-bit layer may then refuse them. During the search that
+would hide the answer, so the survey casts the operands and notes the meeting. The patch has those
+casts written out, and is run without a survey.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ampteach.diagnose.bisect.patching.edits import Kept
+from ampteach.diagnose.bisect.patching.source import Span
+from ampteach.diagnose.bisect.running import _torch_private as private
+from ampteach.diagnose.bisect.running.stack import RawStack, Stack, StackReader
+from ampteach.diagnose.bisect.running.work import MATMULS, multiply_adds
+from ampteach.diagnose.experiment.changes import has_16_bits
+from ampteach.diagnose.experiment.reach import Mode, wrapped
+from ampteach.fixes.fp32.functions import NO_ARITHMETIC, is_in_place
+from ampteach.fixes.fp32.nested import HALF, half_dtype_in, map_tensors, tensors_in
+
+_UNSEEN = NO_ARITHMETIC - {"copy_"} | {"clone"}
+# These give the same in fp32, unless they make 16 bits.
+_CASTS = frozenset(["bool", "double", "float", "int", "long", "to", "type", "type_as"])
+
+
+class Meeting(NamedTuple):
+    """An operator got fp32 and 16-bit operands, and refused them."""
+
+    stack: Stack
+    dtype: str  # what they were cast to
+    operands: tuple[int | str, ...]  # of the reader's call, by position or keyword
+    positional: int  # how many arguments that call passed by position, `self` of a tensor included
+
+
+@dataclass
+class Survey:
+    calls: dict[Stack, float] = field(default_factory=dict)  # 16-bit ones: their multiply-adds
+    stores_weights: set[Stack] = field(default_factory=set)
+    cast_tensors: list[Kept] = field(default_factory=list)  # the parts of a model that was cast
+    autocasts: list[Span] = field(default_factory=list)
+    meetings: list[Meeting] = field(default_factory=list)
+    formats: Counter[torch.dtype] = field(default_factory=Counter)  # how many calls had each
+    multiply_adds: float = 0  # in any precision
+    uses_autocast: bool = False
+    reads_16_bits: bool = False
+    writes_16_bits: bool = False  # into a tensor that is 16-bit already
+
+    @property
+    def share_in_16_bits(self) -> float | None:
+        return sum(self.calls.values()) / self.multiply_adds if self.multiply_adds else None
+
+
+class Surveyor(Mode):
+    """With `may_cast`, it casts at meetings, except at those on the lines of `refused_at`."""
+
+    def __init__(self, reader: StackReader, may_cast: bool, refused_at: tuple[str, int] | None):
+        super().__init__()
+        self._reader, self._may_cast, self._refused_at = reader, may_cast, refused_at
+        self._survey = Survey()
+        self._calls: dict[RawStack, float] = {}
+        self._stores_weights: set[RawStack] = set()
+        self._autocasts: dict[RawStack, None] = {}
+        self._meetings: dict[RawStack, Meeting] = {}
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        with (
+            register_module_parameter_registration_hook(self._see_parameter),
+            wrapped(torch.autocast, "__init__", self._see_autocast),
+        ):
+            yield
+
+    def result(self) -> Survey:
+        survey, decode = self._survey, self._reader.decode
+        for raw, work in list(self._calls.items()):
+            stack = decode(raw)
+            survey.calls[stack] = survey.calls.get(stack, 0) + work
+        survey.stores_weights = set(map(decode, self._stores_weights))
+        innermost = (frame for raw in self._autocasts for frame in decode(raw).frames[:1])
+        survey.autocasts = list(dict.fromkeys(frame.span for frame in innermost if frame.is_own))
+        survey.meetings = list(self._meetings.values())
+        return survey
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _UNSEEN or not self.is_on:
+            return func(*args, **kwargs)
+        if name.endswith("_loss"):  # a loss takes mixed dtypes, and refuses them only in backward
+            args, kwargs = self._cast_at_meeting(name, args, kwargs) or (args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            if (cast := self._cast_at_meeting(name, args, kwargs)) is None:
+                self._see(name, args, kwargs, None)
+                raise
+            args, kwargs = cast
+            result = func(*args, **kwargs)
+        self._see(name, args, kwargs, result)
+        return result
+
+    def _see(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        with private.modes_off():
+            survey, first = self._survey, result[0] if type(result) is tuple and result else result
+            gives_16_bits = isinstance(first, Tensor) and first.dtype in HALF
+            work = 0.0
+            if name in MATMULS and isinstance(first, Tensor):
+                work = multiply_adds(name, tensors_in((args, kwargs)), first)
+                survey.multiply_adds += work
+            if not (gives_16_bits or has_16_bits(args) or has_16_bits(kwargs.values())):
+                return
+            if name == "copy_":
+                survey.writes_16_bits |= gives_16_bits
+            elif name in _CASTS and not gives_16_bits:
+                survey.reads_16_bits = True
+            else:
+                raw = self._reader.read()
+                self._calls[raw] = self._calls.get(raw, 0) + (work if gives_16_bits else 0)
+                if gives_16_bits:
+                    survey.formats[first.dtype] += 1
+                    if name in ("to", "half", "bfloat16", "type") and raw.called is None:
+                        self._see_cast(raw, args[0], first.dtype)
+
+    def _see_cast(self, raw: RawStack, tensor: Tensor, dtype: torch.dtype) -> None:
+        """Note the part of a model that `model.to` and its like have come to, if they have."""
+        if tensor.dtype == dtype or not self._reader.is_called_by(private.MODULE_CAST):
+            return
+        self._stores_weights.add(raw)
+        frames, below = self._reader.decode(raw).frames, self._reader.frames_below_own_line()
+        owners = [f.f_locals["self"] for f in below if f.f_code is private.MODULE_CAST]
+        if not (frames and frames[0].is_own and owners) or below[0].f_code.co_name == "type":
+            return
+        names = [n for n, buffer in owners[-1].named_buffers(recurse=False) if buffer is tensor]
+        name = ".".join(filter(None, [self._reader.name_in(owners[0], owners[-1]), *names]))
+        argument = None
+        if below[0].f_code is private.MODULE_TO:
+            given = _by_position_or_keyword(below[0].f_locals["args"], below[0].f_locals["kwargs"])
+            argument = next((key for key, value in given.items() if value is dtype), None)
+            name = name if argument is not None else ""
+        if name:
+            self._survey.cast_tensors.append(Kept(frames[0].span, name, _named(dtype), argument))
+
+    def _see_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+        with private.modes_off():
+            if weight is not None and weight.dtype in HALF:
+                raw = self._reader.read()
+                self._calls.setdefault(raw, 0)
+                self._stores_weights.add(raw)
+                self._survey.formats[weight.dtype] += 1
+
+    def _see_autocast(
+        self, build: Callable[..., None], autocast: Any, *args: Any, **kw: Any
+    ) -> None:
+        build(autocast, *args, **kw)
+        if private.is_half_autocast(autocast):
+            self._survey.uses_autocast = True
+            self._autocasts[self._reader.read()] = None
+
+    def _cast_at_meeting(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The operands in one dtype, or None if this is no meeting. Weights keep their dtype."""
+        if not self._may_cast:
+            return None
+        with private.modes_off():
+            operands, narrow = tensors_in((args, kwargs)), half_dtype_in((args, kwargs))
+            wide = [tensor for tensor in operands if tensor.dtype == torch.float32]
+            if narrow is None or not wide or any(type(t) not in _PLAIN for t in operands):
+                return None
+            if name.endswith("_loss") and torch.is_autocast_enabled(wide[0].device.type):
+                return None
+            fixed = operands[:1] if is_in_place(name) else filter(_is_weight, operands)
+            default = torch.float32 if name.endswith("_loss") else narrow
+            dtype = next((t.dtype for t in fixed if t.is_floating_point()), default)
+            raw = self._reader.read()
+            if raw not in self._meetings:
+                stack = self._reader.decode(raw)
+                if self._refused_at in [frame.span[:2] for frame in stack.frames[:1]]:
+                    return None
+                self._meetings[raw] = self._meeting(stack, dtype, args, kwargs)
+        return map_tensors(lambda t: t.to(dtype) if _differs(t, dtype) else t, (args, kwargs))
+
+    def _meeting(self, stack: Stack, dtype: torch.dtype, args: Any, kwargs: Any) -> Meeting:
+        below = self._reader.frames_below_own_line()
+        if calls := [frame for frame in below if frame.f_code is private.MODULE_CALL]:
+            args, kwargs = calls[0].f_locals["args"], calls[0].f_locals["kwargs"]
+        elif not (stack.frames and stack.frames[0].is_own):  # a library's function has others
+            args, kwargs = (), {}
+        given = _by_position_or_keyword(args, kwargs).items()
+        operands = tuple(key for key, value in given if _differs(value, dtype))
+        return Meeting(stack, _named(dtype), operands, len(args))
+
+
+_PLAIN = (Tensor, nn.Parameter)  # an island's result casts itself
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter)
+
+
+def _differs(value: Any, dtype: torch.dtype) -> bool:
+    return isinstance(value, Tensor) and value.dtype in {*HALF, torch.float32} - {dtype}
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _by_position_or_keyword(args: Any, kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    return dict([*enumerate(args), *kwargs.items()])

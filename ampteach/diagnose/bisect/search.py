@@ -1,0 +1,181 @@
+"""The search for the cure that leaves the most work in 16 bits.
+
+First it finds the statements that must run in fp32, the reader's or a library's. A library's is
+then replaced by an edit of the reader's files, and one of the reader's by its parts, such as the
+modules that it calls. Last come the casts that fp32 values need where they meet a 16-bit layer.
+Each step is taken only if a run has passed with it.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeGuard
+
+from ampteach.diagnose.bisect.patching.edits import (
+    Block,
+    Cast,
+    Edit,
+    NoWeightCache,
+    edited_files,
+    place_of,
+)
+from ampteach.diagnose.bisect.patching.source import Sources, Statement
+from ampteach.diagnose.bisect.places import Places
+from ampteach.diagnose.bisect.running.trial import Outcome, Trial
+from ampteach.diagnose.bisect.runs import Runs
+from ampteach.diagnose.experiment.shrink import shrink
+
+MOST_LINES = 6  # a failure that needs more is spread over the model, and has no line to name
+MOST_CALLERS = 3
+MOST_ROUNDS_OF_CASTS = 4
+SMALL_SHARE = 0.02  # of the matmul work; taking less than this apart is not worth a run
+RUNS_TO_FINISH = 2  # the patch, and the program as it is once more
+
+
+def run_budget(candidates: int) -> int:
+    return int(10 + 2 * math.log2(max(candidates, 1)))
+
+
+@dataclass
+class Cure:
+    """For each edit that the search found, the edits that stand for it in the patch."""
+
+    edits: dict[Edit, list[Edit]]
+    casts: list[Edit] = field(default_factory=list)
+
+    def all(self) -> list[Edit]:
+        return [*(edit for edits in self.edits.values() for edit in edits), *self.casts]
+
+    def without(self, found: Edit) -> list[Edit]:
+        return [edit for key, edits in self.edits.items() if key != found for edit in edits]
+
+
+class Search:
+    def __init__(self, runs: Runs, sources: Sources, baseline: Outcome) -> None:
+        self._runs, self._sources, self._baseline = runs, sources, baseline
+        self.places = Places(sources)
+        self.places.add(baseline.survey)
+        self._tried: dict[frozenset[Edit], Outcome] = {}
+        self._seen: set[Edit] = set(self.places.candidates())
+        self.narrowest: list[Edit] | None = None  # that has cured, for a search that is cut short
+
+    @property
+    def candidates(self) -> int:
+        return len(self._seen)
+
+    def without_weight_cache(self) -> Cure | None:
+        found = self._shrink([NoWeightCache(span) for span in self._baseline.survey.autocasts])
+        return None if found is None else Cure({edit: [edit] for edit in found})
+
+    def lines(self) -> Cure | None:
+        found: list[Edit] | None = None
+        candidates: list[Edit] = []
+        while found is None and len(candidates) < len(self.places.candidates()):
+            candidates = self.places.candidates()  # a run that gets further shows new lines
+            found = self._shrink(candidates, go_on=lambda needed: len(needed) < MOST_LINES)
+        if found is not None and len(found) > MOST_LINES:
+            found = self._one_caller(found[-1])
+        return None if found is None else Cure({edit: [edit] for edit in found})
+
+    def move_to_own_files(self, cure: Cure) -> bool:
+        """Returns whether that was possible."""
+        for found, edits in cure.edits.items():
+            if edits == [found] and self._is_librarys(found):
+                options = self.places.stand_ins(found.statement)
+                tried = (self._shrink(o, cure.without(found), self._has_runs_left) for o in options)
+                if (stand_in := next(filter(None, tried), None)) is None:
+                    return False
+                cure.edits[found] = stand_in
+        return True
+
+    def narrow(self, cure: Cure) -> None:
+        """Replace the reader's statements by their parts, where that leaves more in 16 bits."""
+        for found, (block, *others) in list(cure.edits.items()):
+            before = self.share(cure)
+            if others or not isinstance(block, Block) or before is None:
+                continue
+            parts = self.places.parts(block.statement)
+            if len(parts) < 2 or before > self._share_before() - SMALL_SHARE:
+                continue
+            needed = self._shrink(parts, cure.without(found), self._has_runs_left) or []
+            inner = [edit for edit in needed if isinstance(edit, Block) and not edit.hoisted]
+            edits = {**cure.edits, found: [edit for edit in needed if edit not in inner]}
+            narrower = Cure({key: value for key, value in edits.items() if value})
+            narrower.edits |= {edit: [edit] for edit in inner}  # lines in their own right
+            if not needed or len(inner) > MOST_LINES or not self.move_to_own_files(narrower):
+                continue
+            if (self.share(narrower) or 0) > before:
+                cure.edits = narrower.edits
+
+    def add_casts(self, cure: Cure) -> None:
+        """A meeting that a cast does not end gets a block."""
+        for _ in range(MOST_ROUNDS_OF_CASTS):
+            meetings = self._outcome(cure.all()).survey.meetings
+            has_cast = {place_of(edit)[:2] for edit in cure.casts if isinstance(edit, Cast)}
+            new: list[Edit] = []
+            for meeting in meetings:
+                again = any(frame.span[:2] in has_cast for frame in meeting.stack.frames)
+                new += self.places.block_for(meeting) if again else self.places.casts_for(meeting)
+            if not (new := [edit for edit in dict.fromkeys(new) if edit not in cure.casts]):
+                return
+            cure.casts += new
+
+    def share(self, cure: Cure) -> float | None:
+        """Of the matmul work that the cured program does in 16 bits."""
+        return self._outcome(cure.all()).survey.share_in_16_bits
+
+    def _share_before(self) -> float:
+        return self._baseline.survey.share_in_16_bits or 1
+
+    def _is_librarys(self, edit: Edit) -> TypeGuard[Block]:
+        return isinstance(edit, Block) and not self.places.is_own(edit.statement)
+
+    def _one_caller(self, edit: Edit) -> list[Edit] | None:
+        callers = self.places.callers(edit.statement) if isinstance(edit, Block) else []
+        return next(([c] for c in callers[:MOST_CALLERS] if self._cures([c])), None)
+
+    def _has_runs_left(self, needed: list[Edit]) -> bool:
+        next_round = math.log2(self.candidates)
+        return self._runs.count + next_round + RUNS_TO_FINISH <= run_budget(self.candidates)
+
+    def _shrink(
+        self,
+        candidates: list[Edit],
+        given: list[Edit] | None = None,
+        go_on: Callable[[list[Edit]], bool] = lambda needed: True,
+    ) -> list[Edit] | None:
+        self._seen.update(candidates)
+        self._runs.expect(len(candidates).bit_length() + 1 + RUNS_TO_FINISH)
+        return shrink(candidates, lambda edits: self._cures([*(given or []), *edits]), go_on)
+
+    def _cures(self, edits: list[Edit]) -> bool:
+        cures = self._runs.passes(self._outcome(edits))
+        if cures and (self.narrowest is None or len(edits) < len(self.narrowest)):
+            self.narrowest = edits
+        return cures
+
+    def _outcome(self, edits: list[Edit]) -> Outcome:
+        if (key := frozenset(edits)) not in self._tried:
+            failure = self._baseline.failure
+            refused_at = failure.place if failure and failure.kind == "RuntimeError" else None
+            trial = Trial(
+                files=edited_files(edits, self._sources), survey=True, refused_at=refused_at
+            )
+            self._tried[key] = self._runs.run(_label(edits), trial)
+            self.places.add(self._tried[key].survey)
+        return self._tried[key]
+
+
+def _label(edits: list[Edit]) -> str:
+    if isinstance(edits[0], NoWeightCache):
+        return "cache_enabled=False"
+    if any(isinstance(edit, Cast) for edit in edits):
+        return "the same, with casts"
+    if len(edits) > 1:
+        lines = all(isinstance(edit, Block) for edit in edits)
+        return f"{len(edits)} {'lines' if lines else 'places'} in fp32"
+    place = place_of(edits[0])
+    if isinstance(place, Statement):
+        return f"{os.path.basename(place.file)}:{place.first} in fp32"
+    return f"{getattr(edits[0], 'name', '') or 'the model'} in fp32"

@@ -1,0 +1,137 @@
+"""The sentences of a result. Each says no more than the runs have shown."""
+
+import re
+
+from ampteach.diagnose.bisect import answer, locations
+from ampteach.diagnose.bisect.controls import FP32, NO_SCALER, OTHER_SCALE
+from ampteach.diagnose.bisect.patching.edits import Edit, Island, Kept
+from ampteach.diagnose.bisect.patching.source import Sources
+from ampteach.diagnose.bisect.result import Line
+from ampteach.diagnose.bisect.running.failure import HANG, Failure
+from ampteach.diagnose.bisect.running.history import History
+from ampteach.diagnose.bisect.running.trial import Outcome
+from ampteach.diagnose.bisect.runs import Limits
+from ampteach.diagnose.bisect.search import MOST_LINES
+
+ONE_RANK = (
+    "bisect runs one process. Run the script as a single rank: RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 "
+    "MASTER_ADDR=localhost MASTER_PORT=29500 ampteach bisect SCRIPT"
+)
+_NEEDS_RANK = re.compile(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable \w+ expected, but not")
+_NEEDS_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|No supported gpu")
+SHOWN_PLACES = 8
+
+
+def obstacle(noun: str, first: Outcome, limits: Limits) -> str | None:
+    """Why the first run shows that no experiment can be made."""
+    failure = first.failure
+    if first.history.starts_ranks:
+        return f"The {noun} trains in other processes, which bisect cannot reach. Run it in one."
+    if failure is None:
+        return None
+    if _NEEDS_RANK.search(failure.text):
+        return f"The {noun} expects torchrun. {ONE_RANK}"
+    if _NEEDS_CUDA.search(failure.text):
+        how = "pass --emulate-cuda" if noun == "script" else "use emulate_cuda(redirect=True)"
+        return f"The {noun} needs a GPU, and there is none. To run it on the CPU, {how}."
+    if failure.kind == HANG and limits.each_run is None:
+        return f"The {noun} was {failure.text}. If that is its failure, give each run a limit."
+    if not (first.survey.calls or first.survey.multiply_adds or first.history.losses):
+        said = first.output.strip().splitlines()[-1:] if failure.kind == "exit" else []
+        if failure.kind == "exit" or not failure.is_check:
+            how = ": ".join([failure.text, *said])
+            return f"The {noun} ended before it did any work in torch, with {how}"
+    return None
+
+
+def no_16_bits(outcome: Outcome) -> str | None:
+    if outcome.survey.calls:
+        return None
+    return 'No 16-bit arithmetic was seen. Without a GPU, autocast("cuda") needs the emulation.'
+
+
+def comes_and_goes(noun: str, before: Failure | None, now: Failure | None) -> str:
+    ends = [f"failed with {failure.text}" if failure else "passed" for failure in (before, now)]
+    return (
+        f"The failure comes and goes, so no run can show its cause: with the seeds fixed, the "
+        f"{noun} {ends[0]}, and then {ends[1]}. Look for an unseeded generator, a clock or a race. "
+        "It can also depend on torch.compile, which the first two runs switch off."
+    )
+
+
+def fails_in_fp32(noun: str, baseline: Outcome, fp32: Outcome, failure: Failure) -> tuple[str, str]:
+    if fp32.survey.writes_16_bits:
+        return "unclear", (
+            f"The {noun} fails in fp32 too, but that run still wrote to 16-bit tensors that came "
+            "from a file or from before the run. Convert them with .float(), and try again."
+        )
+    sentence = f"The {noun} fails in fp32 too, so 16-bit arithmetic is not the cause."
+    if fp32.survey.reads_16_bits:
+        sentence += " It also reads 16-bit data, whose rounding fp32 cannot undo."
+    return "not_precision", " ".join(filter(None, [sentence, no_16_bits(baseline)]))
+
+
+def scaler(
+    noun: str, passed: dict[str, bool], history: History, scale: float, ratio: float | None
+) -> str:
+    ways = {
+        "without the scaler": passed[NO_SCALER],
+        f"from a loss scale of {scale:g}": passed[OTHER_SCALE],
+    }
+    sentences = ["The cause is in how the loop uses its GradScaler."]
+    if cures := " and ".join(way for way, passes in ways.items() if passes):
+        sentences.append(f"The {noun} passes in 16 bits {cures}.")
+    if not passed[FP32]:
+        alone = "" if cures else ", and passes there without the scaler"
+        sentences.append(f"With the scaler it fails in fp32 too{alone}.")
+    if ratio:
+        sentences.append(
+            f"In fp32, loss scales of {history.scales[0]:g} and {scale:g} must give the same "
+            f"gradient, but the optimizer gets two whose norms differ by a factor of {ratio:.3g}."
+        )
+    elif history.skipped and passed[FP32]:
+        sentences.append(
+            f"As it is, the scaler skips {history.skipped} of {history.scaler_steps} steps, and "
+            "fp32 only hides the fault by skipping none. Check what the loop does on such a step."
+        )
+    return " ".join(sentences)
+
+
+def cured(noun: str, lines: list[Line], is_cache: bool) -> str:
+    if is_cache:
+        return f"The {noun} passes when autocast does not cache its 16-bit copies of the weights."
+    return f"The {noun} passes with {_counted(lines)} in fp32."
+
+
+def without_patch(noun: str, lines: list[Line], fp32: Failure | None) -> tuple[str, str]:
+    if lines:
+        return (
+            "precision",
+            f"{cured(noun, lines, False)} No patch to your files was found for that.",
+        )
+    if fp32 is None:
+        return "precision", (
+            f"The {noun} fails in 16 bits and passes in fp32, but no set of up to {MOST_LINES} "
+            "lines was found that cures it."
+        )
+    return "unclear", (
+        f"In fp32 the {noun} fails in another way, and no set of lines was found that cures it. "
+        "Make it able to run in fp32, and try again."
+    )
+
+
+def so_far(edits: list[Edit], sources: Sources) -> str:
+    names = []
+    for edit in edits[:SHOWN_PLACES]:
+        file, line, _ = answer.statement_of(edit, sources)
+        place = locations.name_of(file, line, locations.cell_number(file))
+        names.append(edit.name if isinstance(edit, Island | Kept) else place)
+    more = f"; and {len(edits) - len(names)} more" if edits[SHOWN_PLACES:] else ""
+    return f"So far, the fewest places that passed in fp32 are: {'; '.join(names)}{more}."
+
+
+def _counted(lines: list[Line]) -> str:
+    modules = sum(len(line.modules) for line in lines)
+    if all(line.modules for line in lines):
+        return f"{modules} part{'s' if modules > 1 else ''} of its model"
+    return f"{len(lines)} line{'s' if len(lines) > 1 else ''}"
