@@ -429,3 +429,15 @@ def test_a_framework_saves_into_the_copy_and_nowhere_else(scratch, framework):
     assert "trained" in output, output
     assert len(os.listdir(scratch.copy / "images")) > 1
     assert str(scratch.folder / "out") in scratch.refusal  # Lightning swallows the error itself
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an atomic exchange")
+def test_workers_read_and_write_a_linked_folder_at_once(scratch):
+    def work(index):
+        Path(f"images/cats/{index}.cache").write_text("new")
+        return Path(f"images/cats/{index}.txt").read_text()
+
+    for _ in range(20):
+        scratch.renew()
+        with guarded(scratch, whole_process=False), ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(work, range(8))) == ["cat"] * 8

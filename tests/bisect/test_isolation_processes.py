@@ -215,3 +215,21 @@ def test_the_time_limit_works_in_another_thread():
 def test_a_run_within_its_limit_keeps_its_own_error(seconds):
     with pytest.raises(ZeroDivisionError), time_limit(seconds):
         execute("1 / 0")
+
+
+def test_a_limit_is_extended_until_nothing_is_granted(tmp_path):
+    hang = functools.partial(time.sleep, 600)
+    grants = [0, 0.05, 0.05]
+    assert in_child(hang, tmp_path / "output", 0.05, grants.pop).timed_out
+    assert grants == []
+    grants = [0, 0.05, 0.05]
+    with pytest.raises(TimedOut), time_limit(0.05, grants.pop):
+        hang()
+    assert grants == []
+
+
+def test_an_extended_run_may_finish(tmp_path):
+    nap = functools.partial(time.sleep, 0.2)
+    assert in_child(nap, tmp_path / "output", 0.01, lambda: 600) == Ended(0, False)
+    with time_limit(0.01, lambda: 600):
+        nap()

@@ -115,7 +115,8 @@ class Guard:
             return
         self._busy.add(thread)
         try:
-            yield True
+            with self.scratch.locked():
+                yield True
         finally:
             self._busy.discard(thread)
 

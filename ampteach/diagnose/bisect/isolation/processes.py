@@ -12,6 +12,7 @@ import gc
 import glob
 import io
 import logging
+import math
 import multiprocessing
 import multiprocessing.util
 import os
@@ -41,6 +42,8 @@ sys.path[:] = pickle.load(sys.stdin.buffer)
 from {__name__} import _serve
 _serve()"""
 
+Extend = Callable[[], float]  # is asked when the time is up, and grants so many more seconds
+
 
 class Ended(NamedTuple):
     code: int  # -N after signal N
@@ -51,7 +54,9 @@ class TimedOut(BaseException):
     """A run inside this process took too long."""
 
 
-def in_child(work: Callable[[], int], output: Path, seconds: float | None) -> Ended:
+def in_child(
+    work: Callable[[], int], output: Path, seconds: float | None, extend: Extend = lambda: 0
+) -> Ended:
     """Run `work` in a process of its own, which prints to `output`."""
     with contextlib.ExitStack() as undo:
         if _in_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
@@ -59,9 +64,13 @@ def in_child(work: Callable[[], int], output: Path, seconds: float | None) -> En
             undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         with open(output, "wb") as file:
             child = _Forked(work, file.fileno()) if can_fork() else _spawn(work, file.fileno())
-        start = time.monotonic()
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         try:
-            while child.poll() is None and (seconds is None or time.monotonic() - start < seconds):
+            while child.poll() is None:
+                if time.monotonic() >= deadline:
+                    if (more := extend()) <= 0:
+                        break
+                    deadline = time.monotonic() + more
                 time.sleep(POLL_SECONDS)
         finally:
             running = child.poll() is None
@@ -217,10 +226,10 @@ def _end(child: int, running: bool) -> None:
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
+def time_limit(seconds: float | None, extend: Extend = lambda: 0) -> Iterator[None]:
     """Raise TimedOut in the block after `seconds`, and end the processes that it started.
 
-    A call into C that never returns cannot be interrupted.
+    `extend` is called in another thread. A call into C that never returns cannot be interrupted.
     """
     if seconds is None:
         yield
@@ -234,7 +243,11 @@ def time_limit(seconds: float | None) -> Iterator[None]:
             raise TimedOut
 
     def keep_time() -> None:
-        while not done.wait(GRACE_SECONDS if expired.is_set() else seconds):
+        left = seconds
+        while not done.wait(min(left, threading.TIMEOUT_MAX)):
+            if not expired.is_set() and (left := extend()) > 0:
+                continue
+            left = GRACE_SECONDS
             expired.set()
             started = _descendants(os.getpid(), earlier)
             if by_signal:

@@ -7,13 +7,15 @@ in its place, or a real folder of links, so the original is never reached.
 """
 
 import contextlib
+import ctypes
 import math
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from os.path import isdir, islink, join, realpath
 from pathlib import Path
@@ -209,10 +211,27 @@ class Scratch:
             here = end
         return here
 
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Let one thread or process of a run at a time call `claim` or `open_up`."""
+        with contextlib.ExitStack() as undo:
+            with contextlib.suppress(ImportError, OSError):  # Windows, or a network file system
+                import fcntl
+
+                undo.callback(os.close, handle := os.open(self.area, os.O_RDONLY))
+                fcntl.flock(handle, fcntl.LOCK_EX)
+                undo.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a fork may share the handle
+            yield
+
     def is_stand_in(self, link: str) -> bool:
         """Whether `link` stands for a file or folder, and is not one of the reader's own links."""
         place = join(realpath(os.path.dirname(link)), os.path.basename(link))
-        return Path(place).is_relative_to(self.mirror) and os.readlink(link) == self.original(place)
+        if not Path(place).is_relative_to(self.mirror):
+            return False
+        try:
+            return os.readlink(link) == self.original(place)
+        except OSError:  # another worker has just replaced it
+            return True
 
     def open_up(self, top: str) -> None:
         """Make real folders of the linked ones below `top`, since a walk does not enter links."""
@@ -225,8 +244,9 @@ class Scratch:
                 self.open_up(entry.path)
 
     def _replace_link(self, link: str, source: str, keep: bool) -> None:
-        """The new entry is finished elsewhere, since other workers may be doing the same."""
-        new = str(self.area / f"new-{os.getpid()}-{threading.get_ident()}")
+        """The new entry is finished elsewhere, since other workers may be reading the old one."""
+        new = str(self.area / "new")
+        _remove(new)
         try:
             if isdir(source):
                 os.mkdir(new)
@@ -242,11 +262,10 @@ class Scratch:
                     return
             elif os.path.exists(source):  # a device or a pipe
                 return
-            with contextlib.suppress(OSError):  # another worker was first
-                if islink(link) and not os.path.isfile(new):
-                    os.unlink(link)
-                if islink(link) or isdir(new):
-                    os.replace(new, link)
+            if not _exchange(new, link):
+                os.unlink(link)
+                if os.path.exists(new):
+                    os.rename(new, link)
         finally:
             _remove(new)
 
@@ -270,6 +289,13 @@ def _copy(entry: os.DirEntry[str], folder: Path, largest: float) -> int | None:
         (folder / entry.name).unlink(missing_ok=True)
         return None
     return size
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two names in one step, where the system can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return bool(swap and not swap(here, os.fsencode(one), here, os.fsencode(other), exchange))
 
 
 def _is_plain_folder(entry: os.DirEntry[str]) -> bool:
