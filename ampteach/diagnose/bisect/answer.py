@@ -8,8 +8,7 @@ from ampteach.diagnose.bisect.patching.editor import unified_diff
 from ampteach.diagnose.bisect.patching.edits import (
     Edit,
     Fp32Weights,
-    Island,
-    Kept,
+    names_of,
     place_of,
     statement_that_binds,
 )
@@ -36,8 +35,7 @@ def lines_of(cure: Cure, sources: Sources) -> list[Line]:
     for found, edits in cure.edits.items():
         file, first, last = statement_of(found, sources)
         source = textwrap.dedent("".join(sources[file].lines[first - 1 : last])).strip()
-        modules = [edit.name for edit in edits if isinstance(edit, Island | Kept)]
-        lines.append(Line(file, first, source, modules, locations.cell_number(file)))
+        lines.append(Line(file, first, source, names_of(edits), locations.cell_number(file)))
     return sorted(lines, key=lambda line: (line.file, line.line))
 
 
@@ -53,7 +51,7 @@ def mechanism(
 ) -> Finding | None:
     """The first finding that lies on a line of the cure, or in one of its modules."""
     statements = [statement_of(found, sources) for found in cure.edits]
-    modules = {edit.name for edit in cure.all() if isinstance(edit, Island | Kept)}
+    modules = names_of(cure.all())
     for finding in findings:
         library, _, line = (finding.library or ", line 0").rpartition(", line ")
         places = (finding.file, finding.line), (library, int(line))

@@ -7,26 +7,30 @@ from typing import Any
 from ampteach.diagnose.bisect.locations import name_of
 from ampteach.diagnose.report.text import WIDTH
 
+PAGE = WIDTH + 9  # with the column of names
 SHOWN_MODULES = 4
 _LEFT = 'style="text-align:left;vertical-align:top"'
 
 
 def text(result: Any) -> str:
-    parts = [textwrap.fill(_headline(result), WIDTH + 12)]
-    if rows := _controls(result):
-        width = max(len(name) for name, _ in rows)
-        lines = (f"{name:{width}}  {textwrap.shorten(end, WIDTH - 8)}" for name, end in rows)
-        parts.append("\n".join(lines))
-    lines_of_facts = []
+    rows, facts = _controls(result), []
+    width = max((len(name) for name, _ in rows), default=0)
+    table = [f"{name:{width}}  {_shortened(end, PAGE - width - 2)}" for name, end in rows]
     for name, value in _facts(result):
         verbatim = name in ("line", "code", "fix")
         pieces = value.splitlines() if verbatim else textwrap.wrap(value, WIDTH)
-        lines_of_facts += [f"{'' if i else name:9}{piece}" for i, piece in enumerate(pieces)]
-    parts += [
-        "\n".join(lines_of_facts),
-        *(textwrap.fill(note, WIDTH + 12) for note in result.notes),
-    ]
-    return "\n\n".join(filter(None, [*parts, (result.patch or "").rstrip("\n"), _footer(result)]))
+        facts += [f"{'' if i else name:9}{piece}" for i, piece in enumerate(pieces)]
+    parts = [_filled(_headline(result)), "\n".join(facts), "\n".join(table)]
+    parts += [_filled(" ".join(result.notes)), (result.patch or "").rstrip("\n"), _footer(result)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _filled(paragraph: str) -> str:
+    return textwrap.fill(paragraph, PAGE, break_long_words=False, break_on_hyphens=False)
+
+
+def _shortened(line: str, width: int) -> str:
+    return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
 def html(result: Any) -> str:
@@ -37,8 +41,8 @@ def html(result: Any) -> str:
 
     return (
         f"<p><b>{escape(_headline(result))}</b></p>"
-        + table(_controls(result))
         + table(_facts(result), verbatim=("code", "fix"))
+        + table(_controls(result))
         + "".join(f"<p>{escape(note)}</p>" for note in result.notes)
         + (_code(result.patch) if result.patch else "")
         + f"<p><small>{escape(_footer(result))}</small></p>"
@@ -73,12 +77,13 @@ def _facts(result: Any) -> list[tuple[str, str]]:
         percent = f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
         facts.append(("cost", f"With the patch, {percent} of the matmul work is in 16 bits."))
     if finding := result.finding:
-        if not result.lines and finding.file:
-            facts += [("line", name_of(finding.file, finding.line, finding.cell))]
-            facts += [("code", finding.source)] if finding.source else []
-        facts.append(("cause", f"{finding.cause} (watch: {finding.kind})"))
-        facts += [] if result.patch else [("fix", finding.fix)]
-    return facts + ([("lesson", result.lesson)] if result.lesson else [])
+        place = name_of(finding.file, finding.line, finding.cell) if finding.file else ""
+        if place and not result.lines:
+            facts += [("line", place), ("code", finding.source)]
+        where = f" at {place}" if place and result.lines else ""
+        facts.append(("cause", f"watch finds {finding.kind}{where}. {finding.cause}"))
+        facts += [] if result.share_in_16_bits else [("fix", finding.fix)]
+    return [fact for fact in [*facts, ("lesson", result.lesson)] if fact[1]]
 
 
 def _footer(result: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from ampteach.diagnose.bisect.inquiry import Inquiry
 from ampteach.diagnose.bisect.isolation import Scratch, out_of_reach
 from ampteach.diagnose.bisect.result import Bisection
+from ampteach.diagnose.bisect.running._torch_private import import_what_every_run_needs
 from ampteach.diagnose.bisect.running.subjects import Function, Subject
 from ampteach.diagnose.bisect.runs import Limits, Runs
 from ampteach.diagnose.bisect.symptoms import Metric, Symptom
@@ -61,6 +62,7 @@ def inquire(
 ) -> Inquiry:
     reach = out_of_reach(subject.in_own_process)
     show(f"Each run works in a scratch copy of this folder. {reach}")
+    import_what_every_run_needs()
     inquiry = Inquiry(Runs(subject, symptom, limits, show))
     inquiry.conduct()
     return inquiry

@@ -27,6 +27,7 @@ from ampteach.diagnose.bisect.patching.edits import Block, Fp32Weights, edited_f
 from ampteach.diagnose.bisect.patching.source import Sources
 from ampteach.diagnose.bisect.result import Bisection
 from ampteach.diagnose.bisect.running.failure import Failure
+from ampteach.diagnose.bisect.running.survey import Asked
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs, Stopped
 from ampteach.diagnose.bisect.search import Cure, Search, run_budget
@@ -58,6 +59,7 @@ class Inquiry:
         self._sources = Sources()
         self._controls: dict[str, Outcome] = {}
         self._findings: list[Finding] = []
+        self._ended_by_patch: Finding | None = None
         self._search: Search | None = None
         self._failure: Failure | None = None
 
@@ -96,7 +98,7 @@ class Inquiry:
     def _baseline(self) -> Outcome:
         runs = self._runs
         runs.expect(run_budget(16))
-        first = runs.run(AS_IT_IS, Trial(survey=True))
+        first = runs.run(AS_IT_IS, Trial(survey=Asked()))
         if obstacle := verdicts.obstacle(self._noun, first, runs.limits):
             raise Stopped(obstacle)
         second = runs.run(f"{AS_IT_IS}, under watch", Trial(watch=True))
@@ -150,7 +152,8 @@ class Inquiry:
     def _run_controls(self, baseline: Outcome) -> None:
         for name, change in controls(baseline):
             is_fp32 = name == FP32  # if it fails too, watch may know why
-            trial = Trial(change, survey=is_fp32, watch=is_fp32 and bool(self._findings))
+            asked = Asked(peaks=bool(baseline.survey.formats[torch.float16])) if is_fp32 else None
+            trial = Trial(change, survey=asked, watch=is_fp32 and bool(self._findings))
             outcome = self._control(name, trial)
             if is_fp32:
                 self._check_symptom(outcome)
@@ -207,7 +210,7 @@ class Inquiry:
         result = self.result
         if result.controls[FP32]:
             self._say("precision", f"The {self._noun} fails in 16 bits, and passes in fp32.")
-        self._search = search = Search(self._runs, self._sources, baseline)
+        self._search = search = Search(self._runs, self._sources, baseline, self._controls[FP32])
         cache = search.without_weight_cache() if result.controls.get(NO_CACHE) else None
         cure = cache or search.lines()
         if cure is None or not search.move_to_own_files(cure):
@@ -224,6 +227,7 @@ class Inquiry:
             return
         self._confirm(patch)
         self._name_lines(cure)
+        result.notes += verdicts.remarks(result, search.stopped_early)
         self._say("precision", verdicts.cured(self._noun, result.lines, cache is not None))
         result.share_in_16_bits = search.share(cure)
         working_folder = self._runs.subject.scratch.folder
@@ -248,7 +252,7 @@ class Inquiry:
         )
         self.result.lines = answer.lines_of(cure, self._sources)
         finding = answer.mechanism(cure, self._sources, self._findings, weights)
-        self._explain_by(finding, METHOD_LESSON)
+        self._explain_by(finding or self._ended_by_patch, METHOD_LESSON)
 
     def _confirm(self, patch: Trial | None) -> None:
         """Spend the runs that are left on the program as it is, in turn with the patched one."""
@@ -259,8 +263,15 @@ class Inquiry:
         for number in range(times):
             if patch is None or number % 2 == 0:
                 self._expect_as_before(runs.run(f"{AS_IT_IS}, again", Trial()))
-            elif failure := runs.failure(runs.run("the patch, again", patch)):
-                raise _ComesAndGoes(verdicts.comes_and_goes(f"patched {self._noun}", None, failure))
+            else:
+                self._confirm_patch(replace(patch, watch=number == 1 and bool(self._findings)))
+
+    def _confirm_patch(self, patch: Trial) -> None:
+        outcome = self._runs.run("the patch, again", patch)
+        if failure := self._runs.failure(outcome):
+            raise _ComesAndGoes(verdicts.comes_and_goes(f"patched {self._noun}", None, failure))
+        if patch.watch and not self._findings_of(outcome):
+            self._ended_by_patch = self._findings[0]
 
     # The result
 

@@ -40,8 +40,8 @@ class Use:
 
 
 class Places:
-    def __init__(self, sources: Sources) -> None:
-        self.sources = sources
+    def __init__(self, sources: Sources, suspects: set[Island]) -> None:
+        self.sources, self._suspects = sources, suspects
         self._uses: dict[Statement, list[Use]] = defaultdict(list)
         self._own: set[Statement] = set()
         self._stores_weights: set[Statement] = set()
@@ -150,7 +150,7 @@ class Places:
         for island, work in modules:
             if island is not None:
                 costs[island] += work
-        return [*sorted(list(costs)[::-1], key=costs.__getitem__)]
+        return [*sorted(list(costs)[::-1], key=lambda i: (i not in self._suspects, costs[i]))]
 
     def _whole_models(self) -> list[Edit]:
         """Only where the reader has no cast to leave out."""

@@ -22,6 +22,7 @@ from ampteach.diagnose.bisect.patching.edits import (
 )
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
 from ampteach.diagnose.bisect.places import Places
+from ampteach.diagnose.bisect.running.survey import Asked
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs
 from ampteach.diagnose.experiment.shrink import shrink
@@ -52,12 +53,13 @@ class Cure:
 
 
 class Search:
-    def __init__(self, runs: Runs, sources: Sources, baseline: Outcome) -> None:
+    def __init__(self, runs: Runs, sources: Sources, baseline: Outcome, fp32: Outcome) -> None:
         self._runs, self._sources, self._baseline = runs, sources, baseline
-        self.places = Places(sources)
+        self.places = Places(sources, fp32.survey.beyond_fp16)
         self.places.add(baseline.survey)
         self._tried: dict[frozenset[Edit], Outcome] = {}
         self._seen: set[Edit] = set(self.places.candidates())
+        self.stopped_early = False  # with a set that cures, but may be larger than it need be
         self.narrowest: list[Edit] | None = None  # that has cured, for a search that is cut short
 
     @property
@@ -136,8 +138,9 @@ class Search:
         return next(([c] for c in callers[:MOST_CALLERS] if self._cures([c])), None)
 
     def _has_runs_left(self, needed: list[Edit]) -> bool:
-        next_round = math.log2(self.candidates)
-        return self._runs.count + next_round + RUNS_TO_FINISH <= run_budget(self.candidates)
+        runs = self._runs.count + math.log2(self.candidates) + RUNS_TO_FINISH
+        self.stopped_early |= runs > run_budget(self.candidates)
+        return not self.stopped_early
 
     def _shrink(
         self,
@@ -159,9 +162,8 @@ class Search:
         if (key := frozenset(edits)) not in self._tried:
             failure = self._baseline.failure
             refused_at = failure.place if failure and failure.kind == "RuntimeError" else None
-            trial = Trial(
-                files=edited_files(edits, self._sources), survey=True, refused_at=refused_at
-            )
+            asked = Asked(casts=True, refused_at=refused_at)
+            trial = Trial(files=edited_files(edits, self._sources), survey=asked)
             self._tried[key] = self._runs.run(_label(edits), trial)
             self.places.add(self._tried[key].survey)
         return self._tried[key]

@@ -6,7 +6,7 @@ from ampteach.diagnose.bisect import answer, locations
 from ampteach.diagnose.bisect.controls import FP32, NO_SCALER, OTHER_SCALE
 from ampteach.diagnose.bisect.patching.edits import Edit, Island, Kept
 from ampteach.diagnose.bisect.patching.source import Sources
-from ampteach.diagnose.bisect.result import Line
+from ampteach.diagnose.bisect.result import Bisection, Line
 from ampteach.diagnose.bisect.running.failure import HANG, Failure
 from ampteach.diagnose.bisect.running.history import History
 from ampteach.diagnose.bisect.running.trial import Outcome
@@ -101,6 +101,18 @@ def cured(noun: str, lines: list[Line], is_cache: bool) -> str:
     if is_cache:
         return f"The {noun} passes when autocast does not cache its 16-bit copies of the weights."
     return f"The {noun} passes with {_counted(lines)} in fp32."
+
+
+def remarks(result: Bisection, stopped_early: bool) -> list[str]:
+    """On a patch."""
+    notes = []
+    if any(line.modules for line in result.lines):
+        notes.append("Those parts were enough for this run's data. Other data may need more.")
+    if stopped_early:
+        notes.append("To save runs, the search did not test whether each of them is needed.")
+    if result.controls.get("bf16"):
+        notes.append("It also passes in bf16, which is the simpler fix if your GPU has that.")
+    return notes
 
 
 def without_patch(noun: str, lines: list[Line], fp32: Failure | None) -> tuple[str, str]:

@@ -46,10 +46,11 @@ class Island:
     model: Handle
     name: str
     namesakes: int = field(default=0, compare=False)  # modules with the same last name, in all
+    position: int = field(default=0, compare=False)  # in `named_modules()`
 
     @staticmethod
     def write_all(islands: list["Island"], editor: Editor) -> None:
-        model, names = islands[0].model, [island.name for island in islands]
+        model, names = islands[0].model, names_of(islands)
         make, last_names = f"{editor.fixes()}.fp32_island", {n.rpartition(".")[2] for n in names}
         if len(names) <= MOST_ISLANDS_WITHOUT_A_LOOP:
             lines = [f"{make}({_submodule(model.code, name)})" for name in names]
@@ -75,6 +76,7 @@ class Kept:
     name: str
     dtype: str  # such as "bfloat16"
     argument: int | str | None  # the dtype's position or keyword in `.to`
+    position: int = field(default=0, compare=False)
 
     @staticmethod
     def write_all(kept: list["Kept"], editor: Editor) -> None:
@@ -87,7 +89,7 @@ class Kept:
         if given:
             rest = (code if isinstance(k, int) else f"{k}={code}" for k, code in given.items())
             model = f"{model}.to({', '.join(rest)})"
-        names = ", ".join(_quoted(one.name) for one in kept)
+        names = ", ".join(map(_quoted, names_of(kept)))
         editor.replace(call, f"{editor.fixes()}.cast_except({model}, {dtype}, keep=[{names}])")
 
 
@@ -148,6 +150,12 @@ def place_of(edit: Edit) -> Statement | Handle | Span:
             return edit.autocast
         case Cast():
             return edit.call
+
+
+def names_of(edits: Iterable[Edit]) -> list[str]:
+    """Of the parts of a model that the edits keep in fp32, in the model's own order."""
+    parts = [edit for edit in edits if isinstance(edit, Island | Kept)]
+    return [part.name for part in sorted(parts, key=lambda part: part.position)]
 
 
 def edited_files(edits: Iterable[Edit], sources: Sources) -> dict[str, EditedFile]:

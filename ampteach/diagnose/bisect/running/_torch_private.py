@@ -3,11 +3,12 @@
 import torch
 from torch import nn
 
-from ampteach.diagnose.core._torch_private import MODULE_CALL, current_node, found_infs, scale_of
-from ampteach.diagnose.experiment._torch_private import BACKWARD_PASS, modes_off
+from ampteach.diagnose.core import _torch_private as core
+from ampteach.diagnose.experiment import _torch_private as experiment
 
-__all__ = ["BACKWARD_PASS", "MODULE_CALL", "current_node", "found_infs", "modes_off", "scale_of"]
-
+MODULE_CALL, current_node, found_infs = core.MODULE_CALL, core.current_node, core.found_infs
+inside_functorch, scale_of, unobserved = core.inside_functorch, core.scale_of, core.unobserved
+BACKWARD_PASS, modes_off = experiment.BACKWARD_PASS, experiment.modes_off
 MODULE_CAST = nn.Module._apply.__code__  # what `to`, `half` and `bfloat16` call for each module
 MODULE_TO = nn.Module.to.__code__
 

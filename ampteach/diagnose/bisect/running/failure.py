@@ -55,8 +55,9 @@ def of_error(
     place = original(code.co_filename), last.tb_lineno
     raises = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_check = is_own(place[0]) and (raises or isinstance(error, AssertionError))
-    # A demand for 16 bits is no verdict on the result.
-    is_check &= not _ABOUT_DTYPES.search(linecache.getline(*place).partition(",")[0])
+    source = linecache.getline(*place).strip()
+    is_check &= not _ABOUT_DTYPES.search(source.partition(",")[0])  # that is a demand for 16 bits
+    text = text if message else f"{kind} at `{source}`"
     return Failure(text, kind, is_check, place, "".join(whole))
 
 

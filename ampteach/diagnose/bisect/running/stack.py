@@ -163,9 +163,9 @@ class StackReader:
     def _name_parts(self, handle: Handle, parts: dict[str, nn.Module]) -> None:
         last_names = [name.rpartition(".")[2] for name in parts]
         counts = Counter(last_names)
-        for (name, part), last in zip(parts.items(), last_names, strict=True):
+        for position, (name, part) in enumerate(parts.items()):
             if self._islands.get(part) is None:
-                self._islands[part] = Island(handle, name, counts[last])
+                self._islands[part] = Island(handle, name, counts[last_names[position]], position)
 
     def _models_in_reach(self) -> Iterator[tuple[Handle, nn.Module]]:
         """In each frame the variables come before their attributes, and large models first."""

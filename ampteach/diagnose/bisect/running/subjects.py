@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 from ampteach.diagnose.bisect.isolation import Guard, Scratch, guarded, in_child
 from ampteach.diagnose.bisect.patching import loading
-from ampteach.diagnose.bisect.running import _torch_private as private
 from ampteach.diagnose.bisect.running.failure import Failure, of_exit_code, of_hang
 from ampteach.diagnose.bisect.running.stack import is_cell, is_installed
 from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Program, Trial, run_trial
@@ -44,7 +43,6 @@ class Script:
         return _lies_in(file, self.scratch.folder, self.home)
 
     def run(self, trial: Trial, allowance: Allowance) -> Outcome:
-        private.import_what_every_run_needs()
         scratch = self.scratch
         scratch.renew()
         if not trial.survey:  # the patch itself, which child programs are to see too

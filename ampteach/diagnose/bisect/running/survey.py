@@ -5,6 +5,7 @@ would hide the answer, so the survey casts the operands and notes the meeting. T
 casts written out, and is run without a survey.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ampteach.diagnose.bisect.patching.edits import Kept
+from ampteach.diagnose.bisect.patching.edits import Island, Kept
 from ampteach.diagnose.bisect.patching.source import Span
 from ampteach.diagnose.bisect.running import _torch_private as private
 from ampteach.diagnose.bisect.running.stack import RawStack, Stack, StackReader
@@ -28,6 +29,14 @@ from ampteach.fixes.fp32.nested import HALF, half_dtype_in, map_tensors, tensors
 _UNSEEN = NO_ARITHMETIC - {"copy_"} | {"clone"}
 # These give the same in fp32, unless they make 16 bits.
 _CASTS = frozenset(["bool", "double", "float", "int", "long", "to", "type", "type_as"])
+
+
+class Asked(NamedTuple):
+    """What a survey does besides counting."""
+
+    casts: bool = False  # at meetings
+    refused_at: tuple[str, int] | None = None  # not here: this meeting is the program's own failure
+    peaks: bool = False  # of each layer's result
 
 
 class Meeting(NamedTuple):
@@ -47,6 +56,7 @@ class Survey:
     autocasts: list[Span] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)
     formats: Counter[torch.dtype] = field(default_factory=Counter)  # how many calls had each
+    beyond_fp16: set[Island] = field(default_factory=set)  # layers whose fp32 result is too large
     multiply_adds: float = 0  # in any precision
     uses_autocast: bool = False
     reads_16_bits: bool = False
@@ -58,11 +68,10 @@ class Survey:
 
 
 class Surveyor(Mode):
-    """With `may_cast`, it casts at meetings, except at those on the lines of `refused_at`."""
-
-    def __init__(self, reader: StackReader, may_cast: bool, refused_at: tuple[str, int] | None):
+    def __init__(self, reader: StackReader, asked: Asked) -> None:
         super().__init__()
-        self._reader, self._may_cast, self._refused_at = reader, may_cast, refused_at
+        self._reader, self._asked = reader, asked
+        self._peaks: dict[Island, Tensor] = {}
         self._survey = Survey()
         self._calls: dict[RawStack, float] = {}
         self._stores_weights: set[RawStack] = set()
@@ -85,6 +94,8 @@ class Surveyor(Mode):
         survey.stores_weights = set(map(decode, self._stores_weights))
         innermost = (frame for raw in self._autocasts for frame in decode(raw).frames[:1])
         survey.autocasts = list(dict.fromkeys(frame.span for frame in innermost if frame.is_own))
+        largest = torch.finfo(torch.float16).max
+        survey.beyond_fp16 = {layer for layer, peak in self._peaks.items() if peak > largest}
         survey.meetings = list(self._meetings.values())
         return survey
 
@@ -113,6 +124,8 @@ class Surveyor(Mode):
             if name in MATMULS and isinstance(first, Tensor):
                 work = multiply_adds(name, tensors_in((args, kwargs)), first)
                 survey.multiply_adds += work
+                if self._asked.peaks and work and type(first) is Tensor:
+                    private.unobserved(self._see_peak, first)
             if not (gives_16_bits or has_16_bits(args) or has_16_bits(kwargs.values())):
                 return
             if name == "copy_":
@@ -126,6 +139,11 @@ class Surveyor(Mode):
                     survey.formats[first.dtype] += 1
                     if name in ("to", "half", "bfloat16", "type") and raw.called is None:
                         self._see_cast(raw, args[0], first.dtype)
+
+    def _see_peak(self, result: Tensor) -> None:
+        if not private.inside_functorch() and (layer := self._reader.read().called):
+            peak = torch.linalg.vector_norm(result, math.inf)  # it stays on the device
+            self._peaks[layer] = torch.maximum(peak, self._peaks.get(layer, peak))
 
     def _see_cast(self, raw: RawStack, tensor: Tensor, dtype: torch.dtype) -> None:
         """Note the part of a model that `model.to` and its like have come to, if they have."""
@@ -144,7 +162,8 @@ class Surveyor(Mode):
             argument = next((key for key, value in given.items() if value is dtype), None)
             name = name if argument is not None else ""
         if name:
-            self._survey.cast_tensors.append(Kept(frames[0].span, name, _named(dtype), argument))
+            parts = self._survey.cast_tensors
+            parts.append(Kept(frames[0].span, name, _named(dtype), argument, len(parts)))
 
     def _see_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
         with private.modes_off():
@@ -164,7 +183,7 @@ class Surveyor(Mode):
 
     def _cast_at_meeting(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operands in one dtype, or None if this is no meeting. Weights keep their dtype."""
-        if not self._may_cast:
+        if not self._asked.casts:
             return None
         with private.modes_off():
             operands, narrow = tensors_in((args, kwargs)), half_dtype_in((args, kwargs))
@@ -179,7 +198,7 @@ class Surveyor(Mode):
             raw = self._reader.read()
             if raw not in self._meetings:
                 stack = self._reader.decode(raw)
-                if self._refused_at in [frame.span[:2] for frame in stack.frames[:1]]:
+                if self._asked.refused_at in [frame.span[:2] for frame in stack.frames[:1]]:
                     return None
                 self._meetings[raw] = self._meeting(stack, dtype, args, kwargs)
         return map_tensors(lambda t: t.to(dtype) if _differs(t, dtype) else t, (args, kwargs))

@@ -14,7 +14,7 @@ from ampteach.diagnose.bisect.patching.loading import Files
 from ampteach.diagnose.bisect.running.failure import Failure, of_error, of_hang
 from ampteach.diagnose.bisect.running.history import History, Recorder
 from ampteach.diagnose.bisect.running.stack import StackReader, launch
-from ampteach.diagnose.bisect.running.survey import Survey, Surveyor
+from ampteach.diagnose.bisect.running.survey import Asked, Survey, Surveyor
 from ampteach.diagnose.experiment.changes import Change
 from ampteach.diagnose.report import Report
 from ampteach.diagnose.watcher import Options, Watcher
@@ -28,10 +28,9 @@ class Trial:
 
     change: Change = field(default_factory=Change)
     files: Files = field(default_factory=dict)
-    survey: bool = False
+    survey: Asked | None = None
     watch: bool = False
     nudge: int | None = None
-    refused_at: tuple[str, int] | None = None  # where the program as it is meets a dtype error
 
 
 @dataclass
@@ -76,7 +75,7 @@ def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
     recorder, watcher = Recorder(trial.nudge), Watcher([], [], Options())
     watcher.gives_way = True
     reader = StackReader(program.original, program.is_own)
-    surveyor = Surveyor(reader, bool(trial.files), trial.refused_at)
+    surveyor = Surveyor(reader, trial.survey or Asked())
     try:
         with ExitStack() as stack:
             stack.enter_context(_seeded())
