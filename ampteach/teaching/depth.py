@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ampteach.diagnose.rerun.comparison import Comparison
+from ampteach.diagnose.compare.comparison import Comparison
 from ampteach.diagnose.rerun.distance import percent
 from ampteach.teaching import style
 from ampteach.teaching.style import Picture

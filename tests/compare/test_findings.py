@@ -161,6 +161,7 @@ def test_a_fault_that_no_module_holds():
     x = torch.randn(2, 600, 16)
     result = ampteach.compare(around(nn.Identity()), run)
     assert result.findings[0].kind == "lost_resolution" and not result.keep_in_fp32, result
+    assert not result.fix and not result.findings[0].fix  # none was run
 
 
 def test_code_that_asks_for_the_dtype():
@@ -175,6 +176,26 @@ def test_code_that_asks_for_the_dtype():
 def test_nan_in_fp32_too():
     result = ampteach.compare(nn.Linear(4, 4), lambda model: (model(torch.ones(4)) * 0 - 1).log())
     assert math.isnan(result.error) and "fp32 too" in result.findings[0].cause
+
+
+def test_gradients_that_are_nan_in_fp32_too():
+    model, x = nn.Linear(8, 4), torch.randn(64, 8)
+    result = ampteach.compare(model, lambda m: (0 * m(x)).square().sum().sqrt(), gradients=True)
+    assert math.isnan(result.gradient_error) and "No finding" not in str(result)
+    assert [(f.kind, f.phase) for f in result.findings] == [("untraced", "backward")]
+
+
+def test_a_part_is_preferred_to_the_whole_model():
+    class Waves(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 4)
+            self.phase = nn.Linear(8, 4)
+
+        def forward(self, x):
+            return super().forward(x) + (1000 * self.phase(x)).sin()
+
+    x = torch.randn(64, 8)
+    assert ampteach.compare(Waves(), lambda model: model(x)).keep_in_fp32 == ["phase"]
 
 
 @pytest.mark.parametrize("fill", [-math.inf, None])

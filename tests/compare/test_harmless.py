@@ -1,8 +1,12 @@
 """compare leaves no trace, refuses clearly, and shows its result."""
 
 import copy
+import json
+import math
 import random
 import threading
+import types
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,7 +38,7 @@ def test_nothing_is_touched(autocast):
             return self.last * (1 + random.random() + np.random.rand())
 
     model, x = Restless(), X.clone()
-    model.last = model.table.weight * 2  # deepcopy refuses such a tensor
+    model.last = model.table.weight * 2
     state, before = copy.deepcopy(model.state_dict()), random_states()
     result = ampteach.compare(model, lambda model: model(x), autocast=autocast, gradients=True)
     assert result.error < 0.02 and not result.findings, result
@@ -80,11 +84,93 @@ def test_inside_the_callers_own_setting(setting):
     assert result.error == wanted.error and result.findings == wanted.findings
 
 
-def test_a_model_that_is_half_already():
-    model, x = drifting.around(drifting.Energy()).half(), torch.randn(1, 64, 16).half()
-    result = ampteach.compare(model, lambda model: model(x))
-    assert result.setup == "fp16 autocast" and result.keep_in_fp32 == ["1"]
-    assert any("16-bit already" in gap for gap in result.not_checked)
+class Recorder(nn.Module):
+    """It keeps state in every way that a module can, and cannot be copied."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = drifting.around(drifting.Rotary())
+        self.register_buffer("large", torch.zeros(2**17))
+        self.found, self.log, self.lock = {}, [], threading.Lock()
+        self.memory = types.SimpleNamespace(calls=0, total=torch.zeros(4))
+        self.generator = torch.Generator()
+        self.body.register_forward_hook(lambda module, args, out: self.found.update(out=out))
+
+    def forward(self, x):
+        self.body(x + 0.1 * torch.rand(16, generator=self.generator).to(x.dtype))
+        out = self.found["out"]
+        self.log.append(out)
+        self.memory.calls += 1
+        self.memory.total += out.detach()[0, 0]
+        self.large[:4] += 1
+        self.body[0].weight.data = self.body[0].weight.data * 0.5
+        self.added = out
+        return out * self.memory.calls
+
+
+def fingerprint(model):
+    tensors = [*model.parameters(), *model.buffers(), model.memory.total]
+    return (
+        [(id(t), id(t.grad), t.dtype, t.data_ptr(), t.tolist()) for t in tensors],
+        [(p.grad.tolist(), len(p._backward_hooks or ())) for p in model.parameters()],
+        [{name: id(value) for name, value in vars(m).items()} for m in model.modules()],
+        [(len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+        (id(model.found["out"]), len(model.log), model.memory.calls),
+        model.generator.get_state().tolist(),
+    )
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    ("stored", "autocast"), [(torch.float32, None), (torch.float32, False), (torch.bfloat16, None)]
+)
+def test_the_model_itself_runs_and_ends_as_it_began(stored, autocast, gradients):
+    model, x, given = Recorder().to(stored), torch.randn(1, 600, 16).to(stored), []
+    if stored == torch.bfloat16 or autocast is False:
+        model.body[1] = drifting.RunningTotal()
+    model(x).sum().backward()
+    del model.added
+    before = fingerprint(model)
+    result = ampteach.compare(
+        model, lambda m: given.append(m) or m(x), autocast=autocast, gradients=gradients
+    )
+    assert result.keep_in_fp32 == ["body.1"], result
+    assert fingerprint(model) == before and all(m is model for m in given)
+
+
+@pytest.mark.parametrize("passes", range(1, 5))
+def test_an_interrupt_leaves_no_trace(passes):
+    model, x, done = Recorder(), torch.randn(1, 600, 16), []
+    model(x).sum().backward()
+    before = fingerprint(model)
+
+    def run(model):
+        done.append(model(x))
+        if len(done) == passes:
+            raise KeyboardInterrupt
+        return done[-1]
+
+    with pytest.raises(KeyboardInterrupt):
+        ampteach.compare(model, run)
+    assert fingerprint(model) == before
+
+
+def test_between_forward_and_backward():
+    model = nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4))
+    wanted = torch.autograd.grad(model(X).square().sum(), model[0].weight)[0]
+    loss = model(X).square().sum()
+    ampteach.compare(model, lambda model: model(X), autocast=False, gradients=True)
+    loss.backward()
+    assert torch.equal(model[0].weight.grad, wanted)
+
+
+def test_16_bit_buffers_survive_inference_mode():
+    model = nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4)).bfloat16()
+    with torch.inference_mode():
+        assert ampteach.compare(model, lambda model: model(X.bfloat16())).error < 0.05
+    assert not any(t.is_inference() or t.dtype == torch.float32 for t in model.buffers())
+    model(X.bfloat16()).sum().backward()
+    assert model[1].num_batches_tracked == 1
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -112,13 +198,7 @@ def test_no_16_bit_arithmetic_is_said():
     assert "No operator ran in 16 bits" in str(ampteach.compare(nn.Tanh(), lambda model: model(X)))
 
 
-def locked():
-    model = nn.Linear(16, 4)
-    model.lock = threading.Lock()
-    return model
-
-
-ORIGINAL, BATCHES = nn.BatchNorm1d(16), torch.Generator()
+BATCHES = torch.Generator()
 
 
 @pytest.mark.parametrize(
@@ -130,15 +210,12 @@ ORIGINAL, BATCHES = nn.BatchNorm1d(16), torch.Generator()
         ({"dtype": "bf16"}, "dtype must be"),
         ({"loss_scale": 8}, "add gradients=True"),
         ({"gradients": True, "loss_scale": 0}, "above 0"),
-        ({"run": lambda model: None}, "floating-point tensors, got NoneType"),
-        ({"run": lambda model: model(X).argmax()}, "got a torch.int64 tensor"),
-        ({"run": lambda model: model(X).sum().item()}, "got float"),
+        ({"run": lambda model: None}, "tensors or numbers, got NoneType"),
         ({"run": lambda model: X}, "called no module"),
         ({"run": lambda model: model(X).detach(), "gradients": True}, "depends on a trainable"),
-        ({"model": ORIGINAL, "run": lambda model: ORIGINAL(X)}, "used the original model"),
         ({"run": lambda model: model(torch.rand(8, 16, generator=BATCHES))}, "a different result"),
         ({"run": lambda model: model(X).sum().backward()}, "pass gradients=True"),
-        ({"model": locked()}, "copy.deepcopy fails"),
+        ({"model": nn.Linear(16, 4).double()}, "the model is fp64"),
         ({"model": nn.LazyLinear(4)}, "weights without values"),
         ({"model": nn.DataParallel(nn.Linear(16, 4))}, "pass model.module"),
     ],
@@ -146,7 +223,6 @@ ORIGINAL, BATCHES = nn.BatchNorm1d(16), torch.Generator()
 def test_bad_input(arguments, message):
     with pytest.raises(UsageError, match=message):
         ampteach.compare(**{"model": nn.Linear(16, 4), "run": lambda model: model(X)} | arguments)
-    assert ORIGINAL.num_batches_tracked == 0
 
 
 def test_an_error_of_the_users_function_comes_through():
@@ -162,7 +238,20 @@ def test_text_html_and_figure():
     result = ampteach.compare(model, lambda model: model(x))
     assert name in str(result) and "angles = positions @ rates" in str(result)
     assert "<img" not in result._repr_html_() and "&lt;img src=x&gt;" in result._repr_html_()
+    assert all("own: the error that" in text for text in (str(result), result._repr_html_()))
     picture = result.plot()
     assert picture.png.startswith(b"\x89PNG") and name in picture.alt
     exec(result.fix, {"ampteach": ampteach, "model": model})
     assert not ampteach.compare(model, lambda model: model(x)).findings
+
+
+def test_json(tmp_path):
+    model, x = drifting.around(drifting.Energy()), torch.randn(1, 64, 16)
+    with ampteach.emulate_cuda():
+        result = ampteach.compare(model, lambda model: model(x), torch.float16)
+    text = result.to_json(tmp_path / "result.json")
+    saved = json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
+    assert saved == json.loads(text) and saved["fix"] == result.fix
+    assert saved["findings"][0]["kind"] == "overflow"
+    assert saved["error"] == result.error
+    assert json.loads(replace(result, error=math.inf).to_json())["error"] == "Infinity"

@@ -26,18 +26,18 @@ def _as_on_cuda():
         yield
 
 
-def load(kind, name):
+def load(kind, name, **options):
     try:
-        return kind.from_pretrained(name)
+        return kind.from_pretrained(name, **options)
     except OSError as error:
         pytest.skip(f"{name} could not be loaded: {error}")
 
 
-def t5(name):
+def t5(name, dtype=torch.float32):
     tokenizer = load(transformers.AutoTokenizer, name)
     inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     labels = tokenizer(ANSWERS, padding=True, return_tensors="pt").input_ids
-    model = load(transformers.AutoModelForSeq2SeqLM, name).float().eval()
+    model = load(transformers.AutoModelForSeq2SeqLM, name, dtype=dtype).eval()
     return model, lambda model: model(**inputs, labels=labels).logits
 
 
@@ -69,6 +69,25 @@ def test_flan_t5_overflows_in_fp16():
         exec(result.fix, {"ampteach": ampteach, "model": model})
         with torch.autocast("cpu", torch.float16):
             assert (run(model) - reference).norm() < 0.01 * reference.norm()
+
+
+def test_flan_t5_is_sound_as_transformers_loads_it_and_not_after_half():
+    model, run = t5("google/flan-t5-small", torch.float16)
+    result = ampteach.compare(model, run)
+    assert result.error < 0.01 and not result.findings, result
+    result = ampteach.compare(model.half(), run)  # T5 clamps its overflows, and so stays finite
+    assert result.error > 0.02 and {f.kind for f in result.findings} == {"overflow"}, result
+    exec(result.fix, {"ampteach": ampteach, "model": model})
+    assert ampteach.compare(model, run).error == pytest.approx(result.fixed_error, rel=0.01)
+
+
+def test_a_language_model_with_left_padding_is_clean():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = load(transformers.AutoTokenizer, name, padding_side="left")
+    batch = tokenizer(["The old man said", "In the year 2050"], padding=True, return_tensors="pt")
+    result = ampteach.compare(load(transformers.AutoModelForCausalLM, name), lambda m: m(**batch))
+    assert result.setup == "bf16 weights" and not result.findings, result
+    assert len(result.errors) == 61 and result.error < 0.1  # the logits, and 30 keys and values
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,32 @@
-"""Measure each module's error as a pass goes by, against fp32 shadows computed alongside."""
+"""Measure each module's error as a pass goes by, against fp32 shadows computed alongside.
 
+`Shadowed` leaves the pass as it is, and sees what each module receives and returns. `Aligned` gives
+each module a correct input, so that the error of its output is its own. Where that error is large,
+the witness runs the module's operators again to find the line.
+"""
+
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ampteach.diagnose.compare.flips import CHOICES, Flip, find_flip
+from ampteach.diagnose.compare.outcome import Outcome
+from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.sites import Locator, Site
 from ampteach.diagnose.core.tensors import HALF, tensors_in
 from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.distance import ORDINARY
+from ampteach.diagnose.rerun.distance import GROSS, ORDINARY, percent
 from ampteach.diagnose.rerun.operators import Facts, facts, is_plain
 from ampteach.diagnose.rerun.shadows import Indices, Shadows
 from ampteach.diagnose.rerun.tape import Entry, Seam, Tape
-from ampteach.diagnose.rerun.trial import Pass
 from ampteach.diagnose.rerun.witness import testify
+from ampteach.fixes.fp32.result import IslandResult
 
 OUTSIDE = None  # in place of a module's name: the user's function, around the model
 _JUMP = 4  # a module that multiplies the error it inherits by this much is to blame for it
@@ -41,7 +51,6 @@ class Suspect:
     backward: bool
     kind: str
     cause: str
-    fix: str
     site: Site
     op: str | None
     operands: list[str]
@@ -58,19 +67,21 @@ class _Frame:
 
 
 class Shadowed(Pass):
-    """The 16-bit pass as it is. It measures what each module receives and returns.
+    """With `blame`, a module that multiplies the error which it receives is a suspect."""
 
-    With `blame`, a module that multiplies the error which it receives is a suspect.
-    """
-
-    def __init__(self, dtype: torch.dtype, blame: bool = False) -> None:
+    def __init__(self, blame: bool = False) -> None:
         super().__init__()
-        self.limit, self.blame = ORDINARY[dtype], blame
+        self.blame = blame
         self.shadows, self.tape, self.locator = Shadows(Indices.USED), Tape(), Locator()
         self.errors: dict[str | None, Errors] = {}  # in the order of the first returns
         self.suspects: dict[tuple[str | None, bool], Suspect] = {}
         self.narrow_calls = 0
-        self.final_error = 0.0  # of what the user's function returned, against its shadow
+        self.final_error = 0.0  # of what `run` returned, against its shadow
+        self.flip: Flip | None = None  # the first, of the most telling operator
+        self.flip_site: Site | None = None
+        self.before_flip: int | None = None  # how many of `returned` precede any flip or sample
+        self.score_error = 0.0  # the worst among the scores of the choices that flipped
+        self._choices: Counter[str] = Counter()
         self._entered: dict[str | None, Errors] = {}
         self._frames = [_Frame(OUTSIDE)]
         self._makers: WeakKeyDictionary[UntypedStorage, str | None] = WeakKeyDictionary()
@@ -78,9 +89,9 @@ class Shadowed(Pass):
         self._measured: WeakKeyDictionary[UntypedStorage, tuple[Any, float]] = WeakKeyDictionary()
         self._sites: dict[int, Site] = {}  # by autograd node
 
-    def attach(self, model: nn.Module, original: nn.Module) -> None:
+    def attach(self, trial: Trial, unrounded: dict[str, Tensor]) -> None:
+        self.limit, self.masks, model = ORDINARY[trial.dtype], trial.masks, trial.model
         self.locator.adopt(model)
-        unrounded = dict(original.named_parameters()) | dict(original.named_buffers())
         for what, named in (
             ("weight", model.named_parameters()),
             ("buffer", model.named_buffers()),
@@ -88,7 +99,7 @@ class Shadowed(Pass):
             for name, tensor in named:
                 if is_plain(tensor):
                     self._state[tensor.untyped_storage()] = f"the {what} {name}"
-                    if tensor.dtype in HALF and unrounded[name].dtype == torch.float32:
+                    if tensor.dtype in HALF and unrounded.get(name, tensor).dtype == torch.float32:
                         self.shadows.set(tensor, unrounded[name].detach(), borrowed=True)
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -98,20 +109,36 @@ class Shadowed(Pass):
     def call(self, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if known.idle:
             return known.op(*args, **kwargs)
-        wide = self.shadows.start(known, args, kwargs)
+        plain = _plain(args)
+        wide = self.shadows.start(known, plain, kwargs)
         result = super().call(known, args, kwargs)
-        self.shadows.finish(known, args, kwargs, result, wide)
+        self.shadows.finish(known, plain, kwargs, result, wide)
+        if known.name in CHOICES and wide is not None:
+            self._see_choice(known.name, known.named(plain, kwargs), [result, wide])
+        if self.before_flip is None and (self.flip or known.name == "multinomial"):
+            self.before_flip = len(self.returned)
         node = None if torch.is_grad_enabled() else private.current_node()
-        entry = Entry(known, args, kwargs, result, self._site(node), node and node.name())
+        entry = Entry(known, plain, kwargs, result, self._site(node), node and node.name())
         for tensor in entry.outputs():
             self.narrow_calls += tensor.dtype in HALF
             self._measured.pop(tensor.untyped_storage(), None)
+            self._state.pop(tensor.untyped_storage(), None)  # once written, a buffer is a result
             if self.blame:
                 maker = entry.site.module if node else self._frames[-1].name
                 self._makers[tensor.untyped_storage()] = maker
         if self.blame:
             self.tape.add(entry)
         return result
+
+    def _see_choice(self, op: str, given: dict[str, Any], results: list[Any]) -> None:
+        self._choices[op] += 1
+        exact = self.shadows.unrounded(given["self"])
+        if flip := find_flip(op, self._choices[op], given, exact, results, self.masks):
+            self.score_error = max(self.score_error, flip.error)
+            if self.blame and flip.error > GROSS:  # the scores may never leave this module
+                self.accuse(self._frames[-1].name, given["self"], flip.error, backward=False)
+            if self.flip is None or CHOICES.index(op) < CHOICES.index(self.flip.op):
+                self.flip, self.flip_site = flip, self.locator.here()
 
     def _site(self, node: Any) -> Site:
         if not self.blame:
@@ -126,7 +153,8 @@ class Shadowed(Pass):
 
     def _floats(self, value: Any) -> list[Tensor]:
         """Weights that are passed around are no part of the flow."""
-        found = {id(t): t for t in tensors_in(value) if is_plain(t) and t.is_floating_point()}
+        tensors = private.unobserved(_plain, list(tensors_in(value)))
+        found = {id(t): t for t in tensors if is_plain(t) and t.is_floating_point()}
         return [t for t in found.values() if t.untyped_storage() not in self._state]
 
     def error(self, tensor: Tensor) -> float:
@@ -134,7 +162,9 @@ class Shadowed(Pass):
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
         known = self._measured.get(tensor.untyped_storage())
         if known is None or known[0] != view:
-            known = self._measured[tensor.untyped_storage()] = view, self.shadows.error(tensor)
+            shadow = self.shadows.get(tensor)
+            error = 0.0 if shadow is None else self.masks.error(tensor, shadow)
+            known = self._measured[tensor.untyped_storage()] = view, error
         return known[1]
 
     def _errors_of(self, name: str | None) -> Errors:
@@ -154,8 +184,9 @@ class Shadowed(Pass):
         self._frames[-1].received = max(self._frames[-1].received, returned)
         self.left(frame, result)
 
-    def finish(self, outputs: list[Tensor]) -> None:
-        self.final_error = private.unobserved(self.hand_over, self._floats(outputs))
+    def finish(self, outcome: Outcome) -> None:
+        error = private.unobserved(self.hand_over, self._floats(outcome.floats))
+        self.final_error = max(error, self._frames[0].received if outcome.is_summary else 0.0)
 
     def left(self, frame: _Frame, result: Any) -> None:
         """A module has returned."""
@@ -173,7 +204,16 @@ class Shadowed(Pass):
         if earlier and earlier.error >= error / 2:
             return
         calls = self.tape.stretch(tensor)
-        testimony = testify(calls, tensor, self.shadows)
+        testimony = testify(calls, tensor, self.shadows, self.masks.error)
+        if testimony is None and calls and not backward:
+            cause = (
+                f"This module's output has an error of {percent(error)}. Its operators "
+                "could not be run again to find the line, as after a write to a buffer or a cache."
+            )
+            unplaced = Suspect(
+                name, error, False, "amplified_rounding", cause, Site(), None, [], ()
+            )
+            self.suspects[name, False] = unplaced
         if testimony is None or testimony.error == 0:
             return
         given = [] if testimony.cure else testimony.given
@@ -188,7 +228,6 @@ class Shadowed(Pass):
             backward,
             words.kind,
             words.cause,
-            words.fix,
             blamed.site,
             causes.operator_name(words.parted),
             words.operands,
@@ -201,24 +240,31 @@ class Shadowed(Pass):
         return self._state.get(storage) or (f"the output of {maker}" if maker else "its input")
 
 
+def _plain(value: Any) -> Any:
+    """A shadow belongs to memory, so an alias of an island's result can stand for it."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return value.as_subclass(Tensor) if isinstance(value, IslandResult) else value
+
+
 class Aligned(Shadowed):
     """Whatever passes between modules is replaced by its fp32 value, rounded to its dtype.
 
     So the error that a module hands over is its own, and one pass measures that for all of them.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype, blame=True)
+    def __init__(self) -> None:
+        super().__init__(blame=True)
         self._aligned: WeakKeyDictionary[UntypedStorage, None] = WeakKeyDictionary()
         self._spoiled_gradients = False
 
-    def attach(self, model: nn.Module, original: nn.Module) -> None:
-        super().attach(model, original)
-        for name, module in model.named_modules():
+    def attach(self, trial: Trial, unrounded: dict[str, Tensor]) -> None:
+        super().attach(trial, unrounded)
+        for name, module in trial.model.named_modules():
             weights = [p for p in module.parameters(recurse=False) if p.requires_grad]
             # A bias before a norm layer has a gradient of 0, whose relative error means nothing.
             for weight in [p for p in weights if p.ndim > 1] or weights[:1]:
-                weight.register_hook(lambda gradient, name=name: self._see_weight(name, gradient))
+                self.state.enter_context(weight.register_hook(partial(self._see_weight, name)))
 
     def call(self, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in filter(is_plain, known.written(args, kwargs)):
@@ -249,7 +295,7 @@ class Aligned(Shadowed):
         for tensor in fresh:
             self._align(tensor)
             if tensor.grad_fn is not None:
-                tensor.register_hook(self._see_gradient)
+                self.state.enter_context(tensor.register_hook(self._see_gradient))
         return max((self.error(t) for t in tensors if t.dtype in HALF), default=0.0)
 
     def _align(self, tensor: Tensor) -> None:
