@@ -22,8 +22,8 @@ from website.widgets import widget_html
 SECTIONS = {
     "Lessons": "notebooks/[0-9]*",
     "Using the course": (
-        "docs/checklist docs/errors docs/questions notebooks/glossary docs/instructors docs/watch "
-        "docs/compare docs/fixes docs/full_size"
+        "docs/checklist docs/errors docs/questions notebooks/glossary docs/instructors docs/tools "
+        "docs/watch docs/compare docs/bisect docs/fixes docs/full_size"
     ),
     "Reference": "docs/reference api docs/emulation docs/ranks docs/verify",
     "The project": (

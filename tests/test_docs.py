@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,11 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 @pytest.mark.slow
-def test_an_example_checks_itself_and_runs(name):
+def test_an_example_checks_itself_and_runs(name, tmp_path):
     assert "assert " in EXAMPLES[name]
-    exec(EXAMPLES[name], {"__name__": "__main__"})
+    file = tmp_path / "example.py"  # bisect reads the source of what it runs
+    file.write_text(EXAMPLES[name], "utf-8")
+    runpy.run_path(str(file), run_name="__main__")
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

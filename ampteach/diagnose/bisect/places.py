@@ -150,7 +150,7 @@ class Places:
         for island, work in modules:
             if island is not None:
                 costs[island] += work
-        return [*sorted(list(costs)[::-1], key=lambda i: (i not in self._suspects, costs[i]))]
+        return [*sorted(costs, key=lambda i: (i not in self._suspects, costs[i], -i.position))]
 
     def _whole_models(self) -> list[Edit]:
         """Only where the reader has no cast to leave out."""
@@ -173,7 +173,7 @@ class Places:
                 costs[island.name] += use.work
         here = (kept for kept in self._cast_tensors if statement.holds(*kept.cast[:2]))
         parts = [kept for kept in here if is_rewritable(kept.cast, kept.argument)]
-        return [*sorted(parts[::-1], key=lambda kept: costs[kept.name])]
+        return [*sorted(parts, key=lambda kept: (costs[kept.name], -kept.position))]
 
     def _own_arithmetic(self, statement: Statement) -> list[Edit]:
         """The statement without the models that it calls, if those calls can be taken out."""
