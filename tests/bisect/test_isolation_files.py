@@ -1,5 +1,6 @@
 """Real writes, by relative and absolute paths, must leave the reader's files as they were."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -441,3 +442,38 @@ def test_workers_read_and_write_a_linked_folder_at_once(scratch):
         scratch.renew()
         with guarded(scratch, whole_process=False), ThreadPoolExecutor(8) as pool:
             assert list(pool.map(work, range(8))) == ["cat"] * 8
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs dir_fd")
+def test_a_write_relative_to_an_open_folder_is_refused(scratch):
+    folder = os.open(scratch.folder, os.O_RDONLY)
+    with guarded(scratch, whole_process=False):
+        with pytest.raises(PermissionError):
+            os.open("small.pt", os.O_WRONLY | os.O_TRUNC, dir_fd=folder)
+        with pytest.raises(PermissionError):
+            os.remove("small.pt", dir_fd=folder)
+    os.close(folder)
+
+
+@pytest.mark.slow
+def test_compiled_code_is_guarded_and_the_guard_is_not_compiled(scratch):
+    source = """
+        import torch
+        @torch.compile(backend="eager")
+        def step(x):
+            y = x.sin()
+            open("last.pt", "w").close()
+            return y.cos()
+        step(torch.ones(1))
+        print(torch._dynamo.utils.counters["frames"]["total"])
+    """
+    counts = []
+    for work in (
+        functools.partial(execute, source),
+        functools.partial(execute_guarded, scratch, source),
+    ):
+        with contextlib.chdir(scratch.temporary):
+            assert in_child(work, scratch.area / "output", 300).code == 0
+        counts.append(int((scratch.area / "output").read_text().split()[-1]))
+    assert counts[1] <= counts[0]  # the guard adds no frame to those that the compiler looks at
+    assert (scratch.copy / "last.pt").read_text() == ""

@@ -11,6 +11,7 @@ import errno
 import multiprocessing.util
 import os
 import re
+import shlex
 import sys
 import tempfile
 import threading
@@ -24,6 +25,7 @@ from ampteach.diagnose.bisect.isolation import landlock
 from ampteach.diagnose.bisect.isolation.places import SHARED_MEMORY, Places
 from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.isolation.writes import Write, announced_to
+from ampteach.diagnose.core._torch_private import never_compiled
 from ampteach.diagnose.core.sites import Locator
 
 THREAD_SECONDS, DAEMON_SECONDS = 10.0, 0.2  # for a run's last writes in the background
@@ -71,12 +73,11 @@ class Guard:
         return None
 
     def before_write(self, write: Write) -> None:
+        if (path := _absolute(write.path, write.relative_to)) is None:
+            return
         with self._looking() as looking:
-            if not looking or (path := _absolute(write.path, write.relative_to)) is None:
+            if not looking or _fails_anyway(write, path):
                 return
-            exists = os.path.lexists(path)
-            if exists if write.verb == "create" else not exists and write.verb != "write to":
-                return  # it fails by itself, and changes nothing
             end = Path(self.scratch.claim(path, write.follow, write.keep))
             if self.places.permit(end, write.checkpoint):
                 return
@@ -91,17 +92,17 @@ class Guard:
             if path and path.is_relative_to(self.scratch.mirror):
                 self.scratch.open_up(str(path))
 
+    @never_compiled
     def resolve(self, path: Any, **options: Any) -> Any:
         """`os.path.realpath`, which must not lead a run from the copy to the original."""
-        real = realpath(path, **options)
-        if isinstance(real, str) and Path(os.path.abspath(path)).is_relative_to(
-            self.scratch.mirror
-        ):
+        real, mirror = realpath(path, **options), self.scratch.mirror
+        if isinstance(real, str) and Path(os.path.abspath(path)).is_relative_to(mirror):
             inside = self.scratch.mirrored(Path(real))
             if not Path(real).is_relative_to(self.scratch.area) and realpath(inside) == real:
                 return str(inside)
         return real
 
+    @never_compiled
     def is_link(self, path: Any) -> bool:
         """`os.path.islink`, or `os.walk` would not enter a folder that is linked into the copy."""
         return islink(path) and not self.scratch.is_stand_in(os.fsdecode(path))
@@ -133,7 +134,16 @@ class Guard:
         )
 
     def _option(self, path: object) -> str:
-        return f"--allow-write {path}" if self.whole_process else f"allow_write=[{str(path)!r}]"
+        if self.whole_process:
+            return f"--allow-write {shlex.quote(str(path))}"
+        return f"allow_write=[{str(path)!r}]"
+
+
+def _fails_anyway(write: Write, path: str) -> bool:
+    """Such as `makedirs` of a folder that exists, or the removal of a file that does not."""
+    if write.verb == "create":
+        return os.path.lexists(path)
+    return write.verb != "write to" and not os.path.lexists(path)
 
 
 def _absolute(path: Any, relative_to: int | None = None) -> str | None:

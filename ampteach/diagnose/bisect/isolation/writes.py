@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote, urlsplit
 
 from ampteach.diagnose.bisect.isolation import _torch_private as private
+from ampteach.diagnose.core._torch_private import never_compiled
 
 
 class Write(NamedTuple):
@@ -77,6 +78,7 @@ _EVENTS: dict[str, Callable[..., list[Write]]] = {
 _WALKS = {"os.walk", "os.fwalk", "pathlib.Path.walk", "pathlib.Path.rglob", "pathlib.Path.glob"}
 
 
+@never_compiled
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _EVENTS:
         if _listeners and (event != "open" or arguments[2] & _WRITING):
@@ -106,6 +108,12 @@ def _hdf5(file: Any, name: Any = None, mode: str = "r", *args: Any, **kwargs: An
     return Write("h5py.File", "write to", None if mode == "r" else name, keep=mode != "w")
 
 
+def _open_in_folder(path: Any, flags: int, mode: int = 0, *, dir_fd: int | None = None) -> Write:
+    """The audit event of `os.open` leaves out `dir_fd`."""
+    unseen = dir_fd is not None and flags & _WRITING
+    return Write("os.open", "write to", path if unseen else None, dir_fd)
+
+
 _FROM_C: dict[str, dict[str, Callable[..., Write]]] = {  # by module, then by attribute
     private.WRITERS_MODULE: {at: _saver(by, 1, "filename") for at, by in private.WRITERS.items()},
     **{
@@ -115,6 +123,7 @@ _FROM_C: dict[str, dict[str, Callable[..., Write]]] = {  # by module, then by at
     "torchvision.io.image": {"write_file": _saver("torchvision.io", 0, "filename", False)},
     "cv2": {"imwrite": _saver("cv2.imwrite", 0, "filename", False)},
     "pyarrow.parquet": {"ParquetWriter.__init__": _saver("pyarrow.parquet", 1, "where", False)},
+    "os": {"open": _open_in_folder},
     "h5py": {"File.__init__": _hdf5},
 }
 
@@ -150,6 +159,7 @@ class _Wrappers:
         stock = getattr(stock, "unguarded", stock)  # one module may import it from another
 
         @functools.wraps(stock)
+        @never_compiled
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if _listeners:
                 _listeners[-1].before_write(describe(*args, **kwargs))
