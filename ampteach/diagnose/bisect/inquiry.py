@@ -218,6 +218,7 @@ class Inquiry:
             self._without_patch(cure)
             return
         search.narrow(cure)
+        search.cast_back(cure)
         search.add_casts(cure)
         patch = Trial(files=edited_files(cure.all(), self._sources))
         if failure := self._runs.failure(self._runs.run("the patch", patch)):

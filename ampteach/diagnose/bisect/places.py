@@ -8,7 +8,7 @@ moves more work and points away from the fault. Statements that store weights co
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from ampteach.diagnose.bisect.patching.edits import (
@@ -18,6 +18,7 @@ from ampteach.diagnose.bisect.patching.edits import (
     Fp32Weights,
     Island,
     Kept,
+    has_one_result,
     operands_of,
 )
 from ampteach.diagnose.bisect.patching.source import Sources, Span, Statement
@@ -111,6 +112,12 @@ class Places:
         blocks = [e for e in self.candidates() if isinstance(e, Block) and e.statement in inner]
         islands = self._islands([(use.stack.called, use.work) for use in uses if use.is_direct])
         return [*self._own_arithmetic(statement), *blocks, *islands]
+
+    def with_cast_back(self, edit: Edit, dtype: str) -> Edit:
+        if not isinstance(edit, Block) or self.stores_weights(edit.statement):
+            return edit
+        possible = has_one_result(edit.statement, self.sources[edit.statement.file])
+        return replace(edit, cast_back=dtype) if possible else edit
 
     def casts_for(self, meeting: Meeting) -> list[Edit]:
         """At the reader's call, or else a block around it."""

@@ -22,10 +22,11 @@ from ampteach.diagnose.bisect.patching.edits import (
 )
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
 from ampteach.diagnose.bisect.places import Places
-from ampteach.diagnose.bisect.running.survey import Asked
+from ampteach.diagnose.bisect.running.survey import Asked, named
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs
 from ampteach.diagnose.experiment.shrink import shrink
+from ampteach.fixes.fp32.nested import HALF
 
 MOST_LINES = 6  # a failure that needs more is spread over the model, and has no line to name
 MOST_CALLERS = 3
@@ -67,7 +68,9 @@ class Search:
         return len(self._seen)
 
     def without_weight_cache(self) -> Cure | None:
-        found = self._shrink([NoWeightCache(span) for span in self._baseline.survey.autocasts])
+        spans = self._baseline.survey.autocasts
+        calls = [span for span in spans if self._sources[span.file].expression_at(span)]
+        found = self._shrink([NoWeightCache(span) for span in calls])
         return None if found is None else Cure({edit: [edit] for edit in found})
 
     def lines(self) -> Cure | None:
@@ -110,6 +113,25 @@ class Search:
             if (self.share(narrower) or 0) > before:
                 cure.edits = narrower.edits
 
+    def cast_back(self, cure: Cure) -> None:
+        """An fp32 result widens what follows it. Where it fits 16 bits, it is cast back at once."""
+        survey = self._outcome(cure.all()).survey
+        blocks = [edit for edit in cure.all() if isinstance(edit, Block) and not edit.hoisted]
+        own_work = sum(self.places.cost(block.statement) for block in blocks)
+        expected = self._share_before() - own_work / (self._baseline.survey.multiply_adds or 1)
+        share = 1 if survey.share_in_16_bits is None else survey.share_in_16_bits
+        if not (survey.meetings or share < expected - SMALL_SHARE):
+            return
+        dtype = named(max(HALF, key=self._baseline.survey.formats.__getitem__))
+        changed = {
+            found: [self.places.with_cast_back(edit, dtype) for edit in edits]
+            for found, edits in cure.edits.items()
+        }
+        if changed != cure.edits and self._cures(edits := Cure(changed).all()):
+            after = self._outcome(edits).survey
+            if not after.meetings and (after.share_in_16_bits or 0) >= (self.share(cure) or 0):
+                cure.edits = changed
+
     def add_casts(self, cure: Cure) -> None:
         """A meeting that a cast does not end gets a block."""
         for _ in range(MOST_ROUNDS_OF_CASTS):
@@ -149,7 +171,8 @@ class Search:
         go_on: Callable[[list[Edit]], bool] = lambda needed: True,
     ) -> list[Edit] | None:
         self._seen.update(candidates)
-        self._runs.expect(len(candidates).bit_length() + 1 + RUNS_TO_FINISH)
+        more = len(candidates).bit_length() + 1 + RUNS_TO_FINISH
+        self._runs.expect(max(more, run_budget(self.candidates) - self._runs.count))
         return shrink(candidates, lambda edits: self._cures([*(given or []), *edits]), go_on)
 
     def _cures(self, edits: list[Edit]) -> bool:
@@ -172,7 +195,7 @@ class Search:
 def _label(edits: list[Edit]) -> str:
     if isinstance(edits[0], NoWeightCache):
         return "cache_enabled=False"
-    if any(isinstance(edit, Cast) for edit in edits):
+    if any(isinstance(edit, Cast) or getattr(edit, "cast_back", None) for edit in edits):
         return "the same, with casts"
     if len(edits) > 1:
         lines = all(isinstance(edit, Block) for edit in edits)

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from itertools import chain, count
 from typing import NamedTuple
 
-from ampteach.diagnose.bisect.patching.source import Source, end_line
+from ampteach.diagnose.bisect.patching.source import Source, end_line, first_line
 
 INDENT = "    "
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
@@ -22,7 +22,7 @@ class EditedFile(NamedTuple):
 class _Splice(NamedTuple):
     start: int
     end: int
-    order: int  # among those at one place: imports, new lines, a block's head, its indentation
+    order: int  # at one place: what ends the line above, imports, new lines, indentation
     text: str
 
 
@@ -37,8 +37,8 @@ class Editor:
         """How this file refers to `ampteach.fixes`. The import is added."""
         if self._imports_at_top("from ampteach import fixes"):
             return "fixes"
-        names = (node.id for node in ast.walk(self.source.tree) if isinstance(node, ast.Name))
-        if "fixes" in names:
+        nodes, fields = ast.walk(self.source.tree), ("id", "name", "asname", "arg")
+        if any(getattr(node, field, None) == "fixes" for node in nodes for field in fields):
             self._imports.add("import ampteach")
             return "ampteach.fixes"
         self._imports.add("from ampteach import fixes")
@@ -65,6 +65,9 @@ class Editor:
             text = source.newline + text
         self._splices.append(_Splice(at, at, order, text))
 
+    def append(self, statement: ast.stmt, lines: list[str]) -> None:
+        self.insert(end_line(statement) + 1, lines, like=statement.lineno, order=-2)
+
     def indent(self, first: int, last: int) -> None:
         for number in range(first, last + 1):
             if self.source.line(number).strip() and number not in self.source.inside_strings:
@@ -73,6 +76,10 @@ class Editor:
 
     def replace(self, node: ast.expr, code: str) -> None:
         self._splices.append(_Splice(*self.source.extent(node), 3, code))
+
+    def replace_keyword(self, statement: ast.stmt, keyword: str, code: str) -> None:
+        start = self.source.offset(statement.lineno, statement.col_offset)
+        self._splices.append(_Splice(start, start + len(keyword), 3, code))
 
     def surround(self, node: ast.expr, before: str, after: str) -> None:
         start, end = self.source.extent(node)
@@ -118,8 +125,7 @@ class Editor:
         anchors: list[ast.stmt] = [s for s in earlier if isinstance(s, ast.Import | ast.ImportFrom)]
         if not anchors and ast.get_docstring(source.tree) is not None:
             anchors = earlier[:1]
-        top = source.tree.body[0]
-        first = min(node.lineno for node in [top, *getattr(top, "decorator_list", [])])
+        first = first_line(source.tree.body[0])
         before = end_line(anchors[-1]) + 1 if anchors else first
         self.insert(before, sorted(self._imports, reverse=True), like=first, order=-1)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeGuard
 
 from ampteach.diagnose.bisect.patching.editor import INDENT, EditedFile, Editor
-from ampteach.diagnose.bisect.patching.source import Source, Sources, Span, Statement, end_line
+from ampteach.diagnose.bisect.patching.source import Source, Sources, Span, Statement, first_line
 
 MOST_ISLANDS_WITHOUT_A_LOOP = 3
 
@@ -27,6 +27,9 @@ class Block:
 
     statement: Statement
     hoisted: tuple[Span, ...] = ()
+    cast_back: str | None = (
+        None  # the dtype, such as "float16", that its result gets after the block
+    )
 
     def write(self, editor: Editor) -> None:
         _, first, last = self.statement
@@ -35,8 +38,30 @@ class Block:
             name = editor.new_name("output")
             lines.append(f"{name} = {editor.source.code_of(call)}")
             editor.replace(call, name)
+        if self.cast_back:
+            self._cast_result(editor)
         editor.indent(first, last)
         editor.insert(first, [*lines, f"with {editor.fixes()}.in_fp32():"], like=first)
+
+    def _cast_result(self, editor: Editor) -> None:
+        node = editor.source.enclosing(self.statement.first)[-1]
+        cast = f".to({editor.torch()}.{self.cast_back})"
+        if isinstance(node, ast.Assign):
+            name = editor.source.code_of(node.targets[0])
+            editor.append(node, [f"{name} = {name}{cast}"])
+        else:
+            name = editor.new_name("result")
+            editor.replace_keyword(node, "return", f"{name} =")
+            editor.append(node, [f"return {name}{cast}"])
+
+
+def has_one_result(statement: Statement, source: Source) -> bool:
+    match source.enclosing(statement.first)[-1]:
+        case ast.Assign(targets=[ast.Name() | ast.Attribute()]):
+            return True
+        case ast.Return(value=value):
+            return not isinstance(value, ast.Tuple | None)
+    return False
 
 
 @dataclass(frozen=True)
@@ -236,9 +261,9 @@ def _before_first_use(model: Handle, lines: list[str], editor: Editor) -> None:
         if isinstance(method, ast.FunctionDef) and method.name == "__init__":
             last = method.body[-1]
             if method not in around and last.lineno > method.lineno:
-                editor.insert(end_line(last) + 1, lines, like=last.lineno)
+                editor.append(last, lines)
                 return
     statements = _scope_and_statements(model, editor.source)[1] or around[-1:]
     usable = (s for s in statements if not any(_binds(node, model) for node in ast.walk(s)))
-    line = next(usable, statements[-1]).lineno
+    line = first_line(next(usable, statements[-1]))
     editor.insert(line, lines, like=line, order=0)

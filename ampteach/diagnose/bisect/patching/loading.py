@@ -8,12 +8,13 @@ so that errors and measurements refer to the file as the reader has it.
 import ast
 import builtins
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import torch
 
@@ -49,8 +50,12 @@ def in_new_modules(files: Files, original: Callable[[str], str]) -> AbstractCont
     return wrapped(SourceFileLoader, "get_code", get_code)
 
 
+def all_functions() -> WeakSet[FunctionType]:
+    return WeakSet(found for found in gc.get_objects() if type(found) is FunctionType)
+
+
 @contextmanager
-def in_existing_functions(files: Files) -> Iterator[None]:
+def in_existing_functions(files: Files, functions: Iterable[FunctionType]) -> Iterator[None]:
     new = {
         (file, code.co_qualname, code.co_firstlineno): code
         for file, edited in files.items()
@@ -58,7 +63,7 @@ def in_existing_functions(files: Files) -> Iterator[None]:
         if not code.co_name.startswith("<")  # two lambdas can share a line
     }
     with ExitStack() as undo:
-        for function in (o for o in (gc.get_objects() if new else ()) if type(o) is FunctionType):
+        for function in [f for f in functions if f.__code__.co_filename in files]:
             old = function.__code__
             code = new.get((old.co_filename, old.co_qualname, old.co_firstlineno))
             if code is not None and code.co_freevars == old.co_freevars:

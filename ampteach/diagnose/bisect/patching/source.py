@@ -66,9 +66,8 @@ class Source:
     @cached_property
     def inside_strings(self) -> set[int]:
         """Lines that continue a string, which indenting them would change."""
-        strings = (n for n in ast.walk(self.tree) if isinstance(n, ast.Constant | ast.JoinedStr))
-        continued = {line for n in strings for line in range(n.lineno + 1, end_line(n) + 1)}
-        return {line for line in continued if not re.match(r"\s*\w{0,2}[\"']", self.line(line))}
+        tokens = tokenize.generate_tokens(iter(self.lines).__next__)
+        return {line for token in tokens for line in range(token.start[0] + 1, token.end[0] + 1)}
 
     def line(self, number: int) -> str:
         return self.lines[number - 1]
@@ -95,7 +94,7 @@ class Source:
         """The statements around a line that begin a line of their own, the outermost first."""
         found: list[ast.stmt] = []
         parent: ast.AST = self.tree
-        while inner := [s for s in _statements_in(parent) if s.lineno <= line <= end_line(s)]:
+        while inner := [s for s in _statements_in(parent) if first_line(s) <= line <= end_line(s)]:
             parent = inner[0]
             begins_line = parent.col_offset == len(self.indentation(parent.lineno))
             if begins_line and not re.match(r"\s*elif\b", self.line(parent.lineno)):
@@ -134,6 +133,10 @@ class Sources(dict[str, Source]):
 
     def __missing__(self, file: str) -> Source:
         return self.setdefault(file, Source(file))
+
+
+def first_line(node: ast.stmt) -> int:
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 
 
 def end_line(node: ast.stmt | ast.expr) -> int:

@@ -5,11 +5,12 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, ClassVar
 
 from ampteach.diagnose.bisect.isolation import Guard, Scratch, guarded, in_child
@@ -112,7 +113,7 @@ class Function:
         output, original = io.StringIO(), self.scratch.original
         with (
             guarded(self.scratch, whole_process=False) as guard,
-            loading.in_existing_functions(trial.files),
+            loading.in_existing_functions(trial.files, self._functions if trial.files else ()),
             loading.in_new_modules(trial.files, original),
             redirect_stdout(output),
             redirect_stderr(output),
@@ -120,6 +121,11 @@ class Function:
             outcome = run_trial(Program(self._call, original, self.is_own), trial, allowance)
         outcome.output, outcome.refusal = output.getvalue(), guard.refusal
         return outcome
+
+    @cached_property
+    def _functions(self) -> Iterable[FunctionType]:
+        """Read once, after the first runs have imported all that the program needs."""
+        return loading.all_functions()
 
     def _call(self) -> Failure | None:
         result = self.function()

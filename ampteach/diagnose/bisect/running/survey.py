@@ -26,7 +26,7 @@ from ampteach.diagnose.experiment.reach import Mode, wrapped
 from ampteach.fixes.fp32.functions import NO_ARITHMETIC, is_in_place
 from ampteach.fixes.fp32.nested import HALF, half_dtype_in, map_tensors, tensors_in
 
-_UNSEEN = NO_ARITHMETIC - {"copy_"} | {"clone"}
+_UNSEEN = NO_ARITHMETIC - {"copy_"}
 # These give the same in fp32, unless they make 16 bits.
 _CASTS = frozenset(["bool", "double", "float", "int", "long", "to", "type", "type_as"])
 
@@ -163,7 +163,7 @@ class Surveyor(Mode):
             name = name if argument is not None else ""
         if name:
             parts = self._survey.cast_tensors
-            parts.append(Kept(frames[0].span, name, _named(dtype), argument, len(parts)))
+            parts.append(Kept(frames[0].span, name, named(dtype), argument, len(parts)))
 
     def _see_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
         with private.modes_off():
@@ -211,7 +211,7 @@ class Surveyor(Mode):
             args, kwargs = (), {}
         given = _by_position_or_keyword(args, kwargs).items()
         operands = tuple(key for key, value in given if _differs(value, dtype))
-        return Meeting(stack, _named(dtype), operands, len(args))
+        return Meeting(stack, named(dtype), operands, len(args))
 
 
 _PLAIN = (Tensor, nn.Parameter)  # an island's result casts itself
@@ -225,7 +225,7 @@ def _differs(value: Any, dtype: torch.dtype) -> bool:
     return isinstance(value, Tensor) and value.dtype in {*HALF, torch.float32} - {dtype}
 
 
-def _named(dtype: torch.dtype) -> str:
+def named(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
