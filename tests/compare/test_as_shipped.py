@@ -346,3 +346,13 @@ def test_sequences_of_different_lengths_and_text():
     result = ampteach.compare(nn.Linear(16, 4), run)
     assert result.mismatches["output[0]"] == 0.25 and result.mismatches["output[1]"] > 0
     assert [f.kind for f in result.findings] == ["different_path"]
+
+
+def test_a_flipped_prediction_does_not_hide_a_fault_in_backward():
+    def run(model):
+        logits = model(x)
+        return 1e-7 * logits.float().square().mean(), logits.argmax(-1)
+
+    x = torch.randn(8000, 16)
+    result = ampteach.compare(nn.Linear(16, 100), run, FP16, gradients=True, loss_scale=1)
+    assert result.mismatches["output[1]"] and result.findings[0].kind == "gradient_underflow"

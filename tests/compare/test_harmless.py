@@ -164,10 +164,16 @@ def test_between_forward_and_backward():
     assert torch.equal(model[0].weight.grad, wanted)
 
 
-def test_16_bit_buffers_survive_inference_mode():
+@pytest.mark.parametrize("outside", [False, True])
+def test_16_bit_buffers_survive_inference_mode(outside):
     model = nn.Sequential(nn.Linear(16, 4), nn.BatchNorm1d(4)).bfloat16()
-    with torch.inference_mode():
-        assert ampteach.compare(model, lambda model: model(X.bfloat16())).error < 0.05
+    with torch.inference_mode(outside):
+        run = torch.inference_mode()(lambda model: model(X.bfloat16()))
+        assert ampteach.compare(model, run).error < 0.05
+        kept = torch.inference_mode()(X.bfloat16)()
+        assert ampteach.compare(model, torch.inference_mode()(lambda m: m(kept))).error < 0.05
+        assert ampteach.compare(model[0], lambda m: m(kept)).error < 0.05
+    assert kept.dtype == torch.bfloat16 and kept.is_inference()
     assert not any(t.is_inference() or t.dtype == torch.float32 for t in model.buffers())
     model(X.bfloat16()).sum().backward()
     assert model[1].num_batches_tracked == 1
@@ -178,6 +184,14 @@ def test_recurrent_layers(kind):
     with ampteach.emulate_cuda():
         result = ampteach.compare(kind(16, 8), lambda model: model(X), gradients=True)
     assert result.error < 0.02 and result.gradient_error < 0.05 and not result.findings
+
+
+def test_an_encoder_that_would_use_nested_tensors():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval().bfloat16(), X.view(2, 4, 16).bfloat16()
+    padding = torch.arange(4) >= torch.tensor([[4], [2]])
+    result = ampteach.compare(model, lambda model: model(x, src_key_padding_mask=padding))
+    assert result.error < 0.02 and not result.findings and torch.backends.mha.get_fastpath_enabled()
 
 
 def test_checkpointing_compilation_and_other_methods():

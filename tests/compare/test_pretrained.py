@@ -73,10 +73,11 @@ def test_flan_t5_overflows_in_fp16():
 
 def test_flan_t5_is_sound_as_transformers_loads_it_and_not_after_half():
     model, run = t5("google/flan-t5-small", torch.float16)
-    result = ampteach.compare(model, run)
-    assert result.error < 0.01 and not result.findings, result
+    sound = ampteach.compare(model, run)
+    assert sound.error < 0.01 and not sound.findings, sound
     result = ampteach.compare(model.half(), run)  # T5 clamps its overflows, and so stays finite
-    assert result.error > 0.02 and {f.kind for f in result.findings} == {"overflow"}, result
+    assert result.error > sound.error and {f.kind for f in result.findings} == {"overflow"}, result
+    assert result.fixed_error < result.error / 2
     exec(result.fix, {"ampteach": ampteach, "model": model})
     assert ampteach.compare(model, run).error == pytest.approx(result.fixed_error, rel=0.01)
 

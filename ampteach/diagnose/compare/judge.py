@@ -35,13 +35,13 @@ class Judge:
         self.error = outcome.forward_error(reference)
         self.gradient_error = self._worst_gradient(outcome) if self.finite_gradients else 0.0
         factor = _AFTER_A_FLIP if seen.flip else _OTHER_PATH
-        unexplained = self.error > max(self.limit, factor * seen.final_error)
+        self._unexplained = self.error > max(self.limit, factor * seen.final_error)
         ids_differ = any(outcome.errors(reference, floats=False).values())
         may_have_parted = seen.before_flip is not None and self.error > self.limit
         self.same_decisions = ids_differ or may_have_parted
         # Where the shadows lose track, nothing tells how much of the error rounding explains.
         followed = not (outcome.converted or seen.shadows.unfollowed)
-        self.other_path = ids_differ or (unexplained and (followed or may_have_parted))
+        self.other_path = ids_differ or (self._unexplained and (followed or may_have_parted))
         self._to_cure = self._without_flips(outcome, seen) if self.same_decisions else self.error
         self.cure: Cure | None = None
         self.fixed: Outcome | None = None  # the pass with that cure
@@ -63,7 +63,7 @@ class Judge:
     def weigh(self, suspects: list[Suspect]) -> None:
         if not self.finite:
             return
-        again = self.trial.in_fp32(Pass()) if self.other_path else None
+        again = self.trial.in_fp32(Pass()) if self.other_path or self._unexplained else None
         if again and again.output_error(self.reference) > NEGLIGIBLE * self.limit:
             raise UsageError(
                 "run gives a different result each time, even in fp32; fetch the batch, and draw "
@@ -77,7 +77,7 @@ class Judge:
             self._suspects = [s for s in observer.suspects.values() if not s.backward]
         if error > self.limit or not self.same_decisions:
             self._search(error)
-        if self.trial.gradients and not (self._guilty or self.other_path):
+        if self.trial.gradients and not (self._guilty or self._unexplained):
             self._suspects, self._backward = suspects, True
             self._search(self.gradient_error)
         if self.cure:
@@ -135,8 +135,11 @@ class Judge:
             "Either a decision, such as a comparison or a random draw, comes out differently, or "
             "the code depends on the dtype, as torch.finfo does. It was not measured which."
         )
+        if self.seen.flip:
+            also = " The run also draws samples, which can flip in the same way."
+            why = f"{self.seen.flip}{also * self.seen.samples}"
         cause = (
-            f"{self.seen.flip or why} With the 16-bit run's decisions and constants in both runs, "
+            f"{why} With the 16-bit run's decisions and constants in both runs, "
             f"the output {told(self.seen.final_error)}."
         )
         return _finding("different_path", cause, self.seen.flip_site)

@@ -80,6 +80,7 @@ class Shadowed(Pass):
         self.flip: Flip | None = None  # the first, of the most telling operator
         self.flip_site: Site | None = None
         self.before_flip: int | None = None  # how many of `returned` precede any flip or sample
+        self.samples = False
         self.score_error = 0.0  # the worst among the scores of the choices that flipped
         self._choices: Counter[str] = Counter()
         self._entered: dict[str | None, Errors] = {}
@@ -115,7 +116,8 @@ class Shadowed(Pass):
         self.shadows.finish(known, plain, kwargs, result, wide)
         if known.name in CHOICES and wide is not None:
             self._see_choice(known.name, known.named(plain, kwargs), [result, wide])
-        if self.before_flip is None and (self.flip or known.name == "multinomial"):
+        self.samples |= known.name == "multinomial"
+        if self.before_flip is None and (self.flip or self.samples):
             self.before_flip = len(self.returned)
         node = None if torch.is_grad_enabled() else private.current_node()
         entry = Entry(known, plain, kwargs, result, self._site(node), node and node.name())

@@ -43,24 +43,24 @@ class Masks:
 
     def _note(self, hidden: Tensor) -> None:
         """Of several masks with one shape, only what all of them hide is left out."""
-        shape = tuple(hidden.shape)
-        self._padding[shape] = hidden & self._padding.get(shape, hidden).to(hidden.device)
+        for mask in (hidden, hidden.flatten()):
+            self._padding[mask.shape] = mask & self._padding.get(mask.shape, mask).to(mask.device)
 
     def hidden(self, tensor: Tensor) -> Tensor:
         """True at the padded positions of `tensor`."""
-        shape = tensor.shape
-        for mask in (mask for mask in self._padding.values() if mask.ndim == 2 and mask.any()):
-            # The second is for next-token logits, which lack the first or the last position.
-            for found in (mask, mask[:, 1:] | mask[:, :-1]):
-                if len(shape) == 4 and shape[::2] == found.shape:  # batch, heads, positions
-                    found = found[:, None]
-                elif len(shape) == 2 and shape[0] == found.numel() and shape != found.shape:
-                    found = found.flatten()
-                elif shape[:2] != found.shape or (found is not mask and shape[:2] in self._padding):
-                    continue
-                found = found.reshape(*found.shape, *[1] * (len(shape) - found.ndim))
-                return found.to(tensor.device).expand(shape)
-        return tensor.new_zeros((), dtype=torch.bool).expand(shape)
+        shape, known = tensor.shape, self._padding
+        if len(shape) == 4 and shape[::2] in known:  # batch, heads, positions
+            found = known[shape[::2]][:, None]
+        elif shape[:2] in known:
+            found = known[shape[:2]]
+        elif len(shape) > 1 and (longer := known.get((shape[0], shape[1] + 1))) is not None:
+            found = longer[:, 1:] | longer[:, :-1]  # next-token logits lack one position
+        elif len(shape) == 2 and shape[:1] in known:
+            found = known[shape[:1]]
+        else:
+            found = torch.zeros((), dtype=torch.bool)
+        found = found.reshape([*found.shape, *[1] * (len(shape) - found.ndim)])
+        return found.to(tensor.device).expand(shape)
 
     def counted(self, value: Tensor, reference: Tensor) -> Tensor:
         counted = reference.isfinite() & ~self.hidden(reference)

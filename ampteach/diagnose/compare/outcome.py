@@ -68,7 +68,7 @@ class Outcome:
     @property
     def is_finite(self) -> bool:
         """-inf beside finite entries is taken for a mask."""
-        counted = (t[~self.masks.hidden(t)] for t in self.floats)
+        counted = (t[~self.masks.hidden(t)] for t in self.floats or self.inner)
         return not any(
             t.isnan().any() or t.isposinf().any() or (t.numel() and t.isneginf().all())
             for t in counted

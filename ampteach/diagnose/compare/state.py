@@ -82,7 +82,7 @@ class Snapshot(ExitStack):
             if tensor.untyped_storage() not in self._settled:
                 self.made([tensor])
                 memory = whole(tensor)
-                self.callback(private.unobserved, memory.copy_, memory.clone())
+                self.callback(private.unobserved, _write, memory, memory.clone())
 
     def made(self, tensors: Iterable[Tensor]) -> None:
         """These are new, so a write to them need not be undone."""
@@ -115,6 +115,11 @@ def _refill(container: Any, contents: list[Any]) -> None:
                 container[part[0]] = part[1]
             else:
                 (container.add if isinstance(container, set) else container.append)(part)
+
+
+@torch.inference_mode()  # in which any tensor may be written to
+def _write(memory: Tensor, contents: Tensor) -> None:
+    memory.copy_(contents)
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:

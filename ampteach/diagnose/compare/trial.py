@@ -125,6 +125,10 @@ class Trial:
         mode.state.add_random_state(self.device)
         torch.clear_autocast_cache()  # which outlives our block if the caller has one open
         mode.state.callback(torch.clear_autocast_cache)
+        # nn.Transformer's fused path, with its nested tensors, can be neither observed nor widened.
+        mha = torch.backends.mha
+        mode.state.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         return mode.state
 
     def _execute(self, mode: Pass, wide: bool) -> Outcome:
@@ -237,5 +241,5 @@ class _Calls:
             self.returned += floats[: _MOST_OUTPUTS - len(self.returned)]
             while self._cast:
                 original, cast = self._cast.pop()
-                if not torch.equal(cast, original.to(cast.dtype)):  # the model has written to it
-                    original.detach().copy_(cast.detach())
+                if not torch.allclose(cast, original.to(cast.dtype), 0, 0, equal_nan=True):
+                    original.detach().copy_(cast.detach())  # the model has written to it
