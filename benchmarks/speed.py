@@ -6,6 +6,7 @@ Usage: python benchmarks/speed.py [PART ...]    (default: all)
 import importlib.util
 import sys
 
+import bisecting
 import browsing
 import comparing
 import growth
@@ -25,6 +26,7 @@ PARTS = {
     "backlog": watching.backlog,
     "large": watching.large_models,
     "compare": comparing.passes,
+    "bisect": bisecting.runs,
     "optimizer": optimizers.steps,
     "widgets": waits.widgets,
     "lessons": waits.lessons,

@@ -87,9 +87,10 @@ class Inquiry:
         if self._blames_scaler(baseline):
             self._confirm(None)
         elif fp32 and self._failure and fp32.is_like(self._failure):
+            finding = self._finding_in_fp32()
             self._confirm(None)
             self._say(*verdicts.fails_in_fp32(self._noun, baseline, self._controls[FP32], fp32))
-            self._explain_by(next(iter(self._findings_of(self._controls[FP32])), None))
+            self._explain_by(finding)
         else:
             self._find_cure(baseline)
 
@@ -151,11 +152,9 @@ class Inquiry:
 
     def _run_controls(self, baseline: Outcome) -> None:
         for name, change in controls(baseline):
-            is_fp32 = name == FP32  # if it fails too, watch may know why
-            asked = Asked(peaks=bool(baseline.survey.formats[torch.float16])) if is_fp32 else None
-            trial = Trial(change, survey=asked, watch=is_fp32 and bool(self._findings))
-            outcome = self._control(name, trial)
-            if is_fp32:
+            asked = Asked(peaks=bool(baseline.survey.formats[torch.float16]))
+            outcome = self._control(name, Trial(change, survey=asked if name == FP32 else None))
+            if name == FP32:
                 self._check_symptom(outcome)
                 self._note_control(name)
 
@@ -203,6 +202,13 @@ class Inquiry:
         self._say("scaler", verdicts.scaler(self._noun, passed, baseline.history, scale, ratio))
         self._explain_by(misuse, SCALER_LESSON)
         return True
+
+    def _finding_in_fp32(self) -> Finding | None:
+        """What `watch` found in 16 bits may be an effect that fp32 does not have."""
+        outcome = self._controls[FP32]
+        if self._findings and outcome.report is None:
+            outcome = self._runs.run("fp32, under watch", Trial(Change(torch.float32), watch=True))
+        return next(iter(self._findings_of(outcome)), None)
 
     # The cure
 
