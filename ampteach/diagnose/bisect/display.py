@@ -9,6 +9,7 @@ from ampteach.diagnose.report.text import WIDTH
 
 PAGE = WIDTH + 9  # with the column of names
 SHOWN_MODULES = 4
+_MONOSPACE = "font-family:var(--jp-code-font-family,monospace)"
 _LEFT = 'style="text-align:left;vertical-align:top"'
 
 
@@ -42,6 +43,7 @@ def html(result: Any) -> str:
     return (
         f"<p><b>{escape(_headline(result))}</b></p>"
         + table(_facts(result), verbatim=("code", "fix"))
+        + ("<p><b>Controls</b></p>" if result.controls else "")
         + table(_controls(result))
         + "".join(f"<p>{escape(note)}</p>" for note in result.notes)
         + (_code(result.patch) if result.patch else "")
@@ -50,7 +52,7 @@ def html(result: Any) -> str:
 
 
 def _code(code: str) -> str:
-    return f'<pre style="margin:0;white-space:pre-wrap">{escape(code)}</pre>'
+    return f'<pre style="margin:0;white-space:pre-wrap;{_MONOSPACE}">{escape(code)}</pre>'
 
 
 def _headline(result: Any) -> str:

@@ -30,14 +30,13 @@ from ampteach.diagnose.bisect.running.failure import Failure
 from ampteach.diagnose.bisect.running.survey import Asked
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs, Stopped
-from ampteach.diagnose.bisect.search import Cure, Search, run_budget
+from ampteach.diagnose.bisect.search import Cure, Search, confirmations, run_budget
 from ampteach.diagnose.bisect.symptoms import NO_NUMBER, FinalLoss, Metric, Watched
 from ampteach.diagnose.experiment.changes import Change
 from ampteach.diagnose.report import Finding
 from ampteach.errors import UsageError
 
 AS_IT_IS = "as it is"
-MOST_CONFIRMATIONS = 5
 METHOD_LESSON, SCALER_LESSON = "07_your_own_model", "01_floats_and_scaling"
 SCALER_KINDS = frozenset(
     {
@@ -264,8 +263,8 @@ class Inquiry:
     def _confirm(self, patch: Trial | None) -> None:
         """Spend the runs that are left on the program as it is, in turn with the patched one."""
         runs = self._runs
-        left = run_budget(self._search.candidates if self._search else 1) - runs.count
-        times = min(max(left, 1), MOST_CONFIRMATIONS)
+        budget = self._search.budget if self._search else run_budget(candidates=1)
+        times = confirmations(budget - runs.count)
         runs.expect(times)
         for number in range(times):
             if patch is None or number % 2 == 0:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ampteach.diagnose.bisect.running.stack import is_cell
+from ampteach.diagnose.bisect.patching.source import is_cell
 from ampteach.diagnose.report.findings import _cell as cell_number
 from ampteach.diagnose.report.text import _short as short_path
 

@@ -7,11 +7,11 @@ Each step is taken only if a run has passed with it.
 """
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
+from ampteach.diagnose.bisect.locations import cell_number, name_of
 from ampteach.diagnose.bisect.patching.edits import (
     Block,
     Cast,
@@ -32,11 +32,16 @@ MOST_LINES = 6  # a failure that needs more is spread over the model, and has no
 MOST_CALLERS = 3
 MOST_ROUNDS_OF_CASTS = 4
 SMALL_SHARE = 0.02  # of the matmul work; taking less than this apart is not worth a run
+MOST_CONFIRMATIONS = 5
 RUNS_TO_FINISH = 2  # the patch, and the program as it is once more
 
 
 def run_budget(candidates: int) -> int:
     return int(10 + 2 * math.log2(max(candidates, 1)))
+
+
+def confirmations(runs_left: int) -> int:
+    return min(max(runs_left, 1), MOST_CONFIRMATIONS)
 
 
 @dataclass
@@ -66,6 +71,10 @@ class Search:
     @property
     def candidates(self) -> int:
         return len(self._seen)
+
+    @property
+    def budget(self) -> int:
+        return run_budget(self.candidates)
 
     def without_weight_cache(self) -> Cure | None:
         spans = self._baseline.survey.autocasts
@@ -161,7 +170,7 @@ class Search:
 
     def _has_runs_left(self, needed: list[Edit]) -> bool:
         runs = self._runs.count + math.log2(self.candidates) + RUNS_TO_FINISH
-        self.stopped_early |= runs > run_budget(self.candidates)
+        self.stopped_early |= runs > self.budget
         return not self.stopped_early
 
     def _shrink(
@@ -171,8 +180,8 @@ class Search:
         go_on: Callable[[list[Edit]], bool] = lambda needed: True,
     ) -> list[Edit] | None:
         self._seen.update(candidates)
-        more = len(candidates).bit_length() + 1 + RUNS_TO_FINISH
-        self._runs.expect(max(more, run_budget(self.candidates) - self._runs.count))
+        searching, left = len(candidates).bit_length() + 2, self.budget - self._runs.count
+        self._runs.expect(searching + confirmations(left - searching))
         return shrink(candidates, lambda edits: self._cures([*(given or []), *edits]), go_on)
 
     def _cures(self, edits: list[Edit]) -> bool:
@@ -202,5 +211,5 @@ def _label(edits: list[Edit]) -> str:
         return f"{len(edits)} {'lines' if lines else 'places'} in fp32"
     place = place_of(edits[0])
     if isinstance(place, Statement):
-        return f"{os.path.basename(place.file)}:{place.first} in fp32"
+        return f"{name_of(place.file, place.first, cell_number(place.file))} in fp32"
     return f"{getattr(edits[0], 'name', '') or 'the model'} in fp32"

@@ -233,8 +233,8 @@ def out_of_reach(whole_process: bool) -> str:
             "permissions or times" if landlock.version() >= 3 else "permissions, times or size"
         )
         return f"Not protected: {remote}, and a child program's changes to a file's {changes}."
-    earlier = " Nor are files that are open already, or writes by a thread that outlives its run."
+    here = "" if whole_process else "writes to files that are open already or by leftover threads; "
     return (
-        "Not protected: writes by child programs, writes by C libraries other than the usual "
-        f"savers (torch.save and safetensors are guarded), and {remote}."
-    ) + ("" if whole_process else earlier)
+        f"Not protected: {here}writes by child programs, and by C libraries other than the usual "
+        f"savers (torch.save and safetensors are guarded); {remote}."
+    )

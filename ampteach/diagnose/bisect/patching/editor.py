@@ -3,11 +3,12 @@
 import ast
 import difflib
 import re
+import sys
 from bisect import bisect_right
 from itertools import chain, count
 from typing import NamedTuple
 
-from ampteach.diagnose.bisect.patching.source import Source, end_line, first_line
+from ampteach.diagnose.bisect.patching.source import Source, end_line, first_line, is_cell
 
 INDENT = "    "
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
@@ -35,7 +36,7 @@ class Editor:
 
     def fixes(self) -> str:
         """How this file refers to `ampteach.fixes`. The import is added."""
-        if self._imports_at_top("from ampteach import fixes"):
+        if self._imports_at_top("from ampteach import fixes") or self._notebook_has("fixes"):
             return "fixes"
         nodes, fields = ast.walk(self.source.tree), ("id", "name", "asname", "arg")
         if any(getattr(node, field, None) == "fixes" for node in nodes for field in fields):
@@ -45,7 +46,7 @@ class Editor:
         return "fixes"
 
     def torch(self) -> str:
-        if not self._imports_at_top("import torch"):
+        if not (self._imports_at_top("import torch") or self._notebook_has("torch")):
             self._imports.add("import torch")
         return "torch"
 
@@ -106,6 +107,10 @@ class Editor:
     def _in_style(self, line: str, like: int) -> str:
         uses_tabs = "\t" in self.source.indentation(like)
         return line.replace(INDENT, "\t") if uses_tabs else line
+
+    def _notebook_has(self, name: str) -> bool:
+        module = getattr(sys.modules["__main__"], name, None) if is_cell(self.source.file) else None
+        return getattr(module, "__name__", "") in (name, f"ampteach.{name}")
 
     def _imports_at_top(self, statement: str) -> bool:
         first_edit = min((splice.start for splice in self._splices), default=len(self.source.text))

@@ -135,6 +135,10 @@ class Sources(dict[str, Source]):
         return self.setdefault(file, Source(file))
 
 
+def is_cell(file: str) -> bool:
+    return file.startswith("<ipython-input") or "ipykernel_" in os.path.dirname(file)
+
+
 def first_line(node: ast.stmt) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 

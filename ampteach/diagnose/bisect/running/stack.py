@@ -19,7 +19,7 @@ from torch import nn
 
 import ampteach
 from ampteach.diagnose.bisect.patching.edits import Handle, Island
-from ampteach.diagnose.bisect.patching.source import Span
+from ampteach.diagnose.bisect.patching.source import Span, is_cell
 from ampteach.diagnose.bisect.running import _torch_private as private
 
 _PACKAGE = os.path.dirname(ampteach.__file__)
@@ -34,10 +34,6 @@ Position = tuple[int, int]  # the id of a code object, and an offset in it
 
 def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith(_PACKAGE + os.sep)
-
-
-def is_cell(file: str) -> bool:
-    return file.startswith("<ipython-input") or "ipykernel_" in os.path.dirname(file)
 
 
 def is_hidden(file: str) -> bool:
