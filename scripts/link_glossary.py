@@ -21,6 +21,7 @@ SPELLINGS = {
     "Absorption": r"absorption|swamping|swallowed",
     "Activation": r"activations?(?! function| checkpoint)",
     "Attention logit": r"attention (?:logit|score)s?",
+    "Bisection": r"bisect(?:ions?|ing)?",
     "Block scaling": r"block scal(?:ing|es?)",
     "Cancellation": r"(?:catastrophic )?cancellation",
     "Delayed scaling": r"delayed scal(?:ing|es?)",

@@ -12,6 +12,7 @@ from ampteach.teaching.statements import EDITED_TITLE
 
 LESSONS = sorted(bundled.folder("notebooks").glob("[0-9]*.ipynb"))
 SCALER = "scaler = torch.amp.GradScaler(device.type)\n"
+OWN_SYMPTOM = "\n    assert loss < 0\nampteach.bisect(my_training)"
 
 
 def read(name):
@@ -75,3 +76,18 @@ def test_a_pasted_script_leaves_the_names_of_the_lesson_alone():
     book.cells = [*code[:3], own, mystery, exercise]
     shown = run_all(book)
     assert "20 of 20 updates" in shown and "from step 15" in shown and "Not yet" in shown
+
+
+@pytest.mark.slow
+def test_pasting_the_patch_of_bisect_and_bisecting_ones_own_loop():
+    book = read("07_your_own_model")
+    line = "tokens = (digits @ PLACES).long()"
+    edit(book, line, f"with fixes.in_fp32():\n        {line}")
+    edit(book, "\n\n\nmy_training()\nwatcher.report()", OWN_SYMPTOM)
+    code = [cell for cell in book.cells if cell.cell_type == "code"]
+    first = next(i for i, cell in enumerate(code) if "def tokenize(" in cell.source)
+    book.cells = [*code[:3], *code[first:]]
+    shown, _, own = run_all(book).rpartition("Not yet")
+    assert "no longer holds: “About half of the ids are never used.”" in shown
+    assert "(verdict: passes)" in shown and EDITED_TITLE in shown and "skips most" not in shown
+    assert "(verdict: not_precision)" in own

@@ -56,6 +56,9 @@ PHRASES = {
     "L-BFGS nan": "06",
     "detect_anomaly": "06",
     "sqrt nan gradient": "07",
+    "which line needs fp32": "07",
+    "watch finds nothing": "07",
+    "low codebook usage in bf16": "07",
     "bfloat16 weights don't change": "08",
     "update smaller than half a ULP": "01 08",
     "RoPE long context": "08",
@@ -187,6 +190,7 @@ def test_every_listed_message_finds_the_lesson_beside_it(page):
         ("glossary", "notebooks/glossary.html"),
         ("install on windows", "index.html"),
         ("instructor's guide", "docs/instructors.html"),
+        ("bisect", "docs/bisect.html"),
         ("emulate_cuda", "docs/emulation.html api.html"),
     ],
 )
