@@ -126,7 +126,11 @@ class Inquiry:
         """For a program that passes. Returns whether its final loss is a failure to look into."""
         runs, passes = self._runs, f"The {self._noun} passes."
         runs.expect(1 + cost.FP32_RUNS)
-        self._expect_as_before(runs.run(AS_IT_IS, Trial()))
+        again = runs.run(AS_IT_IS, Trial())
+        self._expect_as_before(again)
+        if repr(again.history.losses) != repr(baseline.history.losses):
+            self.result.notes.append(verdicts.NOT_REPEATABLE)
+            self._confirm(None)
         reason = verdicts.no_16_bits(baseline) or cost.why_losses_cannot_tell(baseline.history)
         if isinstance(runs.symptom, Metric):
             reason = f"As it is, {runs.symptom.detail(baseline)}."
@@ -136,6 +140,7 @@ class Inquiry:
         trials = (Trial(Change(torch.float32), nudge=n or None) for n in range(cost.FP32_RUNS))
         wide = [runs.run(FP32, trial) for trial in trials]
         if failure := next(filter(None, map(runs.failure, wide)), None):
+            self._confirm(None)
             self._say("passes", f"{passes} It cannot be compared with fp32: {failure.text}.")
             return False
         found = cost.cost_of_16_bits(baseline.history, [outcome.history for outcome in wide])

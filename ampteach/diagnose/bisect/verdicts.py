@@ -17,6 +17,7 @@ ONE_RANK = (
     "bisect runs one process. Run the script as a single rank: RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 "
     "MASTER_ADDR=localhost MASTER_PORT=29500 ampteach bisect SCRIPT"
 )
+NOT_REPEATABLE = "Its losses differ from run to run, so a rare failure may not have shown."
 _NEEDS_RANK = re.compile(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable \w+ expected, but not")
 _NEEDS_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|No supported gpu")
 SHOWN_PLACES = 8
