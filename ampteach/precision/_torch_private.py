@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Operator = torch._ops.OpOverload
+modes_off = torch._C.DisableTorchFunction
 
 
 def operator(name: str) -> Operator:

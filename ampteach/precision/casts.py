@@ -57,6 +57,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 def _widest(args: tuple[Any, ...]) -> torch.dtype:
     """torch's promotion: fp32 once any input is fp32. The other 16-bit format alone is an error."""
     lower = torch.get_autocast_dtype("cpu")
+    if lower == torch.float32:
+        return lower
     for value in filter(_eligible, args):
         if value.dtype == torch.float32:
             return torch.float32

@@ -15,6 +15,11 @@ _depth = 0
 _undo = ExitStack()
 
 
+def is_emulating() -> bool:
+    """Whether an `emulate_cuda()` block is open, in any thread."""
+    return _depth > 0
+
+
 @contextmanager
 def emulate_cuda(redirect: bool = False) -> Iterator[None]:
     """Make `torch.autocast("cpu", ...)` behave as it does on CUDA. Put it around backward too.

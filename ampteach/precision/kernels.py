@@ -26,6 +26,7 @@ _MISSING_IN_HALF = ("avg_pool3d", "avg_pool3d_backward", "trace")
 _SUMMED_IN_HALF = ("embedding_dense_backward",)
 WIDENED = _SLOW_IN_HALF + _MISSING_IN_HALF + _SUMMED_IN_HALF
 _FILTERS_AT = {"convolution": 1, "convolution_backward": 2}
+_LARGEST_COUNTED_BLOCK = 2**25 - 2**16
 
 
 class _Scratch(threading.local):
@@ -42,7 +43,17 @@ class _Scratch(threading.local):
         return self.room.as_strided(value.shape, value.stride()).copy_(value.detach())
 
 
+def _keep_freed_memory() -> None:
+    """Casts make a step allocate and free more, and fresh pages cost more than the casts do.
+
+    glibc hands free memory back to the system once it has twice as much as the largest block, of
+    up to 32 MiB, that has been freed so far. So free such a block. Its pages are never touched.
+    """
+    bytes(_LARGEST_COUNTED_BLOCK)
+
+
 def install(overrides: private.Overrides) -> None:
+    _keep_freed_memory()
     # Take every stock kernel before any is replaced.
     scratch = _Scratch()
     kernels = {name: _widened(name, scratch) for name in WIDENED}
@@ -66,6 +77,10 @@ def _widened(name: str, scratch: _Scratch) -> Callable[..., Any]:
     operands = slice(3 if name.startswith(_ATTENTION) else 1 if name in _SUMMED_IN_HALF else None)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        with private.modes_off():  # in backward, a function mode would see each call made here
+            return compute(keyset, *args, **kwargs)
+
+    def compute(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
         if dtype not in _HALF or any(
             isinstance(a, torch.Tensor) and a.dtype != dtype for a in args[operands]
@@ -73,7 +88,7 @@ def _widened(name: str, scratch: _Scratch) -> Callable[..., Any]:
             return stock.call_boxed(keyset, *args, **kwargs)
         if name == "convolution" and args[2] is not None and not _is_depthwise(*args):
             # cuDNN rounds its result, and torch then adds the bias: 80,000 - 30,000 is inf.
-            output = kernel(keyset, *args[:2], None, *args[3:])
+            output = compute(keyset, *args[:2], None, *args[3:])
             return output.add_(args[2].view(-1, *[1] * (output.ndim - 2)))
         if (at := _FILTERS_AT.get(name)) is not None:
             args = (*args[:at], scratch.widen(args[at]), *args[at + 1 :])

@@ -92,6 +92,17 @@ def test_rule_matches_the_oracle(name):
             assert got == expected, f"autocast to {half}, inputs {first} and {rest}"
 
 
+@needs_oracle
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU nothing is redirected")
+def test_autocast_to_fp32_matches_the_oracle():
+    names = sorted(ON_CUDA - UNCHECKED.keys())
+    calls = [(name, *pair) for name in names for pair in input_dtypes(name, torch.float16)]
+    with fake_mode(), cuda_autocast(torch.float32):
+        expected = {call: dtypes(*call, "cuda") for call in calls}
+    with emulate_cuda(redirect=True), torch.autocast("cuda", torch.float32):
+        assert {call: dtypes(*call, "cuda") for call in calls} == expected
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", sorted(ON_CUDA & PROBES.keys()))
 def test_rule_matches_a_real_gpu(name):

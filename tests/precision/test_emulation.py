@@ -8,6 +8,7 @@ import torch
 from ampteach import emulate_cuda
 from ampteach.precision import _torch_private as private
 from ampteach.precision import kernels
+from ampteach.precision.emulation import is_emulating
 
 
 def emulating():
@@ -37,8 +38,8 @@ def test_nests_and_leaves_no_trace():
     with emulate_cuda():
         with emulate_cuda():
             assert emulating()
-        assert emulating()
-    assert not emulating()
+        assert emulating() and is_emulating()
+    assert not emulating() and not is_emulating()
     assert state() == before
 
 

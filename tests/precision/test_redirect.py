@@ -1,6 +1,9 @@
 """Code that was written for CUDA, under emulate_cuda(redirect=True)."""
 
+import inspect
 import io
+import pickle
+import re
 import runpy
 import sys
 import threading
@@ -12,8 +15,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
+from ampteach.precision.redirect.unsupported import NeedsGpuError
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU nothing is redirected"),
@@ -48,7 +55,7 @@ def test_a_script_learns_in_16_bits(words, redirected, tmp_path, monkeypatch, ca
         lambda x: x.new_ones(2, device="cuda").half(),
         lambda x: torch.tensor([1, 1], device=0, dtype=torch.float16),
         lambda x: torch.as_tensor(x.numpy(), device="cuda").half(),
-        lambda x: torch.ones(2, pin_memory=True).half(),
+        lambda x: torch.ones(2, pin_memory=True).cuda().half(),
         lambda x: nn.LayerNorm(2, device="cuda").half().weight,
         lambda x: nn.LayerNorm(2).to(0, torch.float16).weight,
         lambda x: nn.DataParallel(nn.Identity()).cuda()(x).half(),
@@ -84,6 +91,43 @@ def test_autocast_is_fp16_and_overflows(autocast, redirected):
         assert torch.get_autocast_dtype("cuda") == torch.float16
         with torch.autocast("cuda", enabled=False):
             assert (x @ x).item() == 90_000
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_autocast_to_fp32_widens_also_when_it_is_recomputed(reentrant, redirected):
+    x = torch.full((1, 1), 300.0, dtype=torch.float16, device="cuda", requires_grad=True)
+    with torch.autocast("cuda"), torch.autocast("cuda", torch.float32):
+        with torch.autocast("cuda"):  # it keeps the enclosing dtype
+            assert (x @ x).item() == 90_000
+        y = checkpoint(lambda x: (x @ x).log(), x, use_reentrant=reentrant)
+    y.backward()
+    assert y.dtype == torch.float32 and x.grad.item() == pytest.approx(2 / 300, rel=1e-3)
+
+
+def test_autocast_can_be_switched_on_by_hand(redirected):
+    x = torch.ones(1, 1, device="cuda")
+    with torch.autocast("cuda", enabled=False):
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        assert (x @ x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_any_fused_backend_gives_the_same_attention(backend, dropout, redirected):
+    layer = nn.MultiheadAttention(8, 2, dropout, device="cuda")
+    q = torch.randn(2, 2, 4, 8, device="cuda")
+
+    def attend():
+        torch.manual_seed(0)
+        with torch.autocast("cuda"):
+            plain = nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=dropout)
+            return plain, layer(q[0], q[0], q[0], need_weights=False)[0]
+
+    with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+        found = attend()
+        assert not torch.backends.cuda.math_sdp_enabled()
+    assert all(map(torch.equal, found, attend())) and all(y.is_cuda for y in found)
 
 
 def test_custom_functions_that_were_defined_earlier():
@@ -145,6 +189,29 @@ def test_the_random_state_can_be_saved_and_restored(redirected):
     assert isinstance(torch.default_generator, torch.Generator)
 
 
+@pytest.mark.parametrize("devices", [None, [0], ["cuda:0"], [torch.device("cuda")]])
+def test_the_random_state_can_be_forked(devices, redirected):
+    with torch.random.fork_rng(devices):
+        inside = torch.rand(2, device="cuda")
+    assert torch.equal(torch.rand(2, device="cuda"), inside)
+
+
+def test_a_generator_for_the_gpu(redirected):
+    generator = torch.Generator("cuda").manual_seed(1)
+    same = pickle.loads(pickle.dumps(generator))
+    x = torch.rand(2, generator=generator, device=generator.device)
+    assert x.is_cuda and isinstance(generator, torch.Generator)
+    assert torch.equal(x, torch.rand(2, generator=same, device="cuda"))
+
+
+def test_cudas_seed_repeats_its_numbers(redirected):
+    def draw(seed):
+        torch.cuda.manual_seed(seed)
+        return torch.rand(2, device="cuda").tolist(), torch.cuda.initial_seed()
+
+    assert draw(5) == draw(5) and draw(5)[0] != draw(6)[0] and draw(5)[1] == 5
+
+
 def test_ddp_over_nccl(redirected, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1)
@@ -152,17 +219,89 @@ def test_ddp_over_nccl(redirected, tmp_path, monkeypatch):
         model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[0])
         model(torch.ones(1, device="cuda")).backward()
         assert model.module.bias.grad == 1
+        assert model(torch.ones(1)).is_cuda  # DDP moves a batch itself
+        mesh = init_device_mesh(model.module.bias.device.type, (1,))
+        assert dist.get_backend(mesh.get_group()) == "gloo"
     finally:
         dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
     ("call", "what"),
-    [(lambda: torch.cuda.CUDAGraph(), "a CUDA graph"), (lambda: torch.cuda.cudart(), "this use")],
+    [
+        (lambda: torch.cuda.CUDAGraph(), "a CUDA graph"),
+        (lambda: torch.cuda.cudart(), "torch.cuda.cudart"),
+    ],
 )
 def test_what_cannot_be_emulated_gets_one_line(call, what, redirected):
     with pytest.raises(RuntimeError, match=f"^{what}.* cannot be emulated on a CPU; .*GPU$"):
         call()
+
+
+ARGUMENTS = {
+    "device": lambda: 0,
+    "peer_device": lambda: 0,
+    "seed": lambda: 0,
+    "fraction": lambda: 0.5,
+    "stream": lambda: torch.cuda.current_stream(),
+    "obj": lambda: torch.ones(1, device="cuda"),
+    "new_state": lambda: torch.cuda.get_rng_state(),
+    "new_states": lambda: torch.cuda.get_rng_state_all(),
+}
+REFUSED = re.compile(
+    r"Storage|[Gg]raph|[Pp]ool|Allocator|change_current|External|_external|_handle|GreenContext"
+    r"|caching_allocator_(alloc|delete)|cudart|check_error|export_dot"
+)
+
+
+def public_calls(module):
+    """Each public function and class, with the arguments that torch's own version requires."""
+    for name in module.__all__:
+        value = getattr(module, name, None)
+        if not callable(value) or (isinstance(value, type) and issubclass(value, BaseException)):
+            continue
+        try:
+            wanted = inspect.signature(value).parameters.values()
+        except ValueError:
+            wanted = []
+        required = [p.name for p in wanted if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        yield name, required
+
+
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator])
+def test_every_public_name_works_or_gets_one_line(module):
+    calls, refused = dict(public_calls(module)), []
+    with emulate_cuda(redirect=True):
+        for name, required in calls.items():
+            try:
+                result = getattr(module, name)(*[ARGUMENTS.get(p, int)() for p in required])
+                if hasattr(result, "__enter__"):
+                    with result:
+                        pass
+            except NeedsGpuError as error:
+                assert re.fullmatch(".* cannot be emulated on a CPU; .*GPU", str(error))
+                refused.append(name)
+    assert len(calls) > 15 and refused == [name for name in calls if REFUSED.search(name)]
+
+
+def test_the_gpu_has_every_property_of_a_real_one(redirected):
+    real = getattr(torch._C, "_CudaDeviceProperties", None) or pytest.skip("a build without CUDA")
+    ours = torch.cuda.get_device_properties(0)
+    assert [name for name in dir(real) if name[0] != "_" and not hasattr(ours, name)] == []
+
+
+def test_a_script_that_uses_the_accelerator_alone(redirected):
+    device = torch.accelerator.current_accelerator()
+    torch.accelerator.set_device_index(1)  # as the second rank does
+    start, stream = torch.Event(enable_timing=True), torch.Stream(device)
+    with stream:
+        start.record()
+        x = torch.ones(1, device=device)
+    assert x.device == torch.device("cuda", torch.accelerator.current_device_index())
+    with torch.accelerator.device_index(0):
+        assert torch.ones(1).cuda().get_device() == 0
+    assert torch.cuda.current_device() == 1 and torch.get_device_module() is torch.cuda
+    assert isinstance(torch.accelerator.current_stream(), torch.Stream)
 
 
 def test_a_triton_kernel_gets_one_line(redirected):

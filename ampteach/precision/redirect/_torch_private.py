@@ -4,17 +4,59 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _device as defaults
+from torch.utils._pytree import tree_map_only
 
-CUDA_START = torch.cuda, "_lazy_init"
+CUDA_STARTS = [
+    (owner, "_lazy_init") for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random)
+]
 BACKWARD_PASS = torch.autograd, "_engine_run_backward"
+CUSTOM_BACKWARDS = [
+    (BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if name in vars(BackwardCFunction)
+]
 CUSTOM_FWD_CAST = torch.amp.autocast_mode, "_cast"
-DEFAULT_DEVICE = torch.utils._device.DeviceContext, "__init__"
+DEFAULT_DEVICE = defaults.DeviceContext, "__init__"
 STORAGE_CUDA = torch.storage._StorageBase, "cuda"
+STORAGE_CPU = torch.storage._StorageBase, "cpu"
 PARSE_TO = torch._C._nn._parse_to
+PACK_SEQUENCE = torch._pack_padded_sequence  # their second results stay on the host
+PAD_SEQUENCE = torch._pad_packed_sequence
+
+modes_off = torch._C.DisableTorchFunction
+storage_of = torch._C.TensorBase.untyped_storage
 
 
 def forget_deserializer(deserializer: Callable[..., Any]) -> None:
     """The way back from `torch.serialization.register_package`."""
     registry = torch.serialization._package_registry
     registry[:] = [entry for entry in registry if entry[2] is not deserializer]
+
+
+def default_device_for(func: Any) -> torch.device | None:
+    """The device that `set_default_device` or `with torch.device(...)` would give to this call."""
+    if defaults.CURRENT_DEVICE is None or func not in defaults._device_constructors():
+        return None
+    modes = _get_current_function_mode_stack()
+    return next((m.device for m in modes if isinstance(m, defaults.DeviceContext)), None)
+
+
+def inner_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The dense tensor that holds the numbers of a sparse tensor, or of one inside `torch.func`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return torch._C._functorch.get_unwrapped(tensor)
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values()
+    return tensor.detach().values() if str(tensor.layout).startswith("torch.sparse") else None
+
+
+def set_format(autocast: torch.autocast, dtype: torch.dtype) -> None:
+    """Give an autocast block a dtype that its constructor refuses for the CPU."""
+    autocast.fast_dtype = dtype
+
+
+def map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, convert, nested)

@@ -4,11 +4,17 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any, Self
 from unittest import mock
 
 import torch
 
+_DEVICE_MODULES = [
+    f"torch.{package}{part}"
+    for package in ("cuda", "accelerator")
+    for part in ("", ".memory", ".random", ".streams", ".graphs")
+]
 _open: list["Patches"] = []
 
 
@@ -27,6 +33,16 @@ def to_cpu(device: Any) -> Any:
     return "cpu" if is_cuda(device) else device
 
 
+def owners_of(name: str) -> list[ModuleType]:
+    """The modules of `torch.cuda` and `torch.accelerator` that have a function or class `name`."""
+    modules = [sys.modules[module] for module in _DEVICE_MODULES if module in sys.modules]
+    return [module for module in modules if callable(vars(module).get(name))]
+
+
+def always(answer: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
 def sees_a_gpu() -> bool:
     """Whether our caller's caller is to be told so. torch itself must know that there is none."""
     frame = sys._getframe(2)
@@ -39,6 +55,10 @@ def sees_a_gpu() -> bool:
 class Patches(ExitStack):
     """A replacement that someone has imported by name acts as the original once this is closed."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.replaced: list[tuple[object, str]] = []
+
     def __enter__(self) -> Self:
         _open.append(self)
         self.callback(_open.remove, self)
@@ -46,6 +66,7 @@ class Patches(ExitStack):
 
     def replace(self, owner: object, name: str, value: object) -> None:
         self.enter_context(mock.patch.object(owner, name, value))
+        self.replaced.append((owner, name))
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """`around` is called with the original, and then the arguments."""
@@ -68,3 +89,9 @@ class Patches(ExitStack):
             return (answer if sees_a_gpu() else original)(*args, **kwargs)
 
         self.replace(owner, name, wrapper)
+
+    def answer(self, answers: dict[str, Callable[..., Any]]) -> None:
+        """`pretend` for each of these functions, wherever this version of torch has it."""
+        for name, answer in answers.items():
+            for owner in owners_of(name):
+                self.pretend(owner, name, answer)

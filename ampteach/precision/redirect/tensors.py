@@ -1,8 +1,10 @@
-"""Tensors that are made on, or moved to, "cuda"."""
+"""The torch function mode, what it says of a tensor's device, and how it reaches other threads."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,47 +12,88 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ampteach.precision.redirect import _torch_private as private
-from ampteach.precision.redirect.patches import Patches, is_cuda, is_redirected, sees_a_gpu, to_cpu
+from ampteach.precision.redirect import attention, moves, places
+from ampteach.precision.redirect.moves import Args, Handler, Kwargs
+from ampteach.precision.redirect.patches import Patches, always, is_redirected, sees_a_gpu
+from ampteach.precision.redirect.places import Gpu, gpu_of
 
-_IS_CUDA = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
-_TYPES = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Byte", "Char", "Bool")
+# Autograd makes gradients out of the mode's sight. They are taken to be where the loss is.
+_gpu_of_loss: ContextVar[Gpu | None] = ContextVar("gpu_of_loss", default=None)
+
+
+def _getter(name: str) -> Any:
+    """What a mode is given as the function when that attribute of a tensor is read."""
+    return getattr(Tensor, name).__get__
+
+
+def _device(func: Any, args: Args, kwargs: Kwargs) -> torch.device:
+    device = func(*args)
+    if (gpu := gpu_of(args[0])) is None or device != gpu.twin:
+        return device
+    return gpu.device if sees_a_gpu() else gpu.twin
+
+
+def _question(answer: Callable[[Gpu, Any], Any]) -> Handler:
+    """`answer` is given the tensor's GPU and the truth, if a script asks about a marked tensor."""
+
+    def handler(func: Any, args: Args, kwargs: Kwargs) -> Any:
+        truth, gpu = func(*args), gpu_of(args[0])
+        return answer(gpu, truth) if gpu and sees_a_gpu() else truth
+
+    return handler
+
+
+def _type(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    kwargs = dict(kwargs)
+    if (kind := args[1] if args[1:] else kwargs.pop("dtype", None)) is not None:
+        return moves.convert_type(func, args[0], kind, *args[2:], **kwargs)
+    name = func(args[0])
+    return name.replace("torch.", "torch.cuda.") if gpu_of(args[0]) and sees_a_gpu() else name
+
+
+def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, hook = args
+
+    @functools.wraps(hook)
+    def marking(gradient: Tensor) -> Any:
+        places.mark(gradient, _gpu_of_loss.get())
+        return hook(gradient)
+
+    return func(tensor, marking)
+
+
+_HANDLERS: dict[Any, Handler] = {
+    **moves.HANDLERS,
+    **attention.HANDLERS,
+    _getter("device"): _device,
+    _getter("is_cuda"): _question(always(True)),
+    _getter("is_cpu"): _question(always(False)),
+    Tensor.get_device: _question(lambda gpu, _: gpu.device.index),
+    Tensor.type: _type,
+    Tensor.register_hook: _register_hook,
+}
+# These give no tensor. They are frequent, so they are passed on first.
+_PLAIN = {
+    *map(_getter, ("shape", "dtype", "ndim", "layout", "requires_grad", "is_sparse", "is_leaf")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.item, Tensor.tolist),
+    *(Tensor.is_complex, torch.is_complex, Tensor.is_floating_point, torch.is_floating_point),
+}
 
 
 class _OnTheCpu(TorchFunctionMode):
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if not is_redirected() or func is torch.device:
+        kwargs = kwargs or {}
+        if func in _PLAIN or not is_redirected():
             return func(*args, **kwargs)
-        if func == _IS_CUDA:
-            return args[0].is_cpu if sees_a_gpu() else False
-        if func is Tensor.pin_memory:
-            return args[0]
-        if func in (Tensor.cuda, Tensor.cpu):
-            return _moved(args[0], memory_format=kwargs.get("memory_format", torch.preserve_format))
-        if "pin_memory" in kwargs:
-            kwargs["pin_memory"] = False
-        if func is Tensor.to and _is_a_move(args[1] if args[1:] else kwargs.get("device")):
-            kwargs.pop("device", None)
-            return _moved(args[0], *args[2:], **kwargs)
-        if "device" in kwargs:
-            kwargs["device"] = to_cpu(kwargs["device"])
-        if func is private.PARSE_TO and args:
-            args = (to_cpu(args[0]), *args[1:])
-        if func is Tensor.type and args[1:] and isinstance(args[1], str):
-            args = (args[0], args[1].replace(".cuda.", "."), *args[2:])
-        return func(*args, **kwargs)
-
-
-def _is_a_move(device: object) -> bool:
-    return is_cuda(device) or (isinstance(device, str | torch.device) and str(device) == "cpu")
-
-
-def _moved(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A move copies, or `data[i].cuda().div_(255)` would change the data. A weight stays a leaf."""
-    result = tensor.to("cpu", *args, **kwargs)
-    return result.clone() if result is tensor and not tensor.requires_grad else result
+        if handler := _HANDLERS.get(func):
+            return handler(func, args, kwargs)
+        if "device" in kwargs or "pin_memory" in kwargs or private.default_device_for(func):
+            return moves.with_device(func, args, kwargs)
+        result = func(*args, **kwargs)
+        places.follow(result, args, kwargs)
+        return result
 
 
 @contextmanager
@@ -67,18 +110,36 @@ def in_this_thread() -> Iterator[None]:
 
 def install(patches: Patches) -> None:
     patches.wrap(*private.BACKWARD_PASS, _backward)
+    for owner, name in private.CUSTOM_BACKWARDS:
+        patches.wrap(owner, name, _custom_backward)
+    for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        patches.wrap(scripted, "__call__", _scripted)
     patches.wrap(threading.Thread, "start", _start)
-    patches.wrap(*private.DEFAULT_DEVICE, lambda init, mode, device: init(mode, to_cpu(device)))
-    patches.wrap(Tensor, "record_stream", lambda *_: None)
-    patches.replace(torch, "Generator", _Generator)
-    for kind in _TYPES:
-        patches.replace(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+    patches.wrap(*private.DEFAULT_DEVICE, _set_default_device)
+    default_device = torch.get_default_device
+    patches.pretend(torch, "get_default_device", lambda: _for_the_script(default_device()))
 
 
-def _backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """torch leaves a mode on the way here, but hooks and recomputed forward passes need it."""
-    with _OnTheCpu():
-        return run(*args, **kwargs)
+    token = _gpu_of_loss.set(places.first_gpu_in(outputs))
+    try:
+        with _OnTheCpu():
+            return run(outputs, *args, **kwargs)
+    finally:
+        _gpu_of_loss.reset(token)
+
+
+def _custom_backward(apply: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+    places.mark(gradients, _gpu_of_loss.get())
+    return apply(node, *gradients)
+
+
+def _scripted(call: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees the calls that TorchScript makes."""
+    result = call(function, *args, **kwargs)
+    places.follow(result, args, kwargs)
+    return result
 
 
 def _start(start: Callable[..., None], thread: Any) -> None:
@@ -86,16 +147,13 @@ def _start(start: Callable[..., None], thread: Any) -> None:
     start(thread)
 
 
-_StockGenerator = torch.Generator
+def _set_default_device(init: Callable[..., None], mode: Any, device: Any) -> None:
+    gpu = places.gpu_named(device)
+    init(mode, "cpu" if gpu else device)
+    if gpu:
+        mode.device = gpu.twin
 
 
-class _MakesGenerators(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _StockGenerator)
-
-    def __call__(cls, device: Any = "cpu") -> Any:
-        return _StockGenerator(to_cpu(device) if is_redirected() else device)
-
-
-class _Generator(metaclass=_MakesGenerators):
-    """A class, since `torch.Generator` also stands in annotations and `isinstance` calls."""
+def _for_the_script(device: torch.device) -> torch.device:
+    gpu = places.gpu_named(device)
+    return gpu.device if gpu else device

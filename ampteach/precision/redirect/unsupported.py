@@ -1,4 +1,8 @@
-"""One clear line for what needs a real GPU."""
+"""One clear line for what needs a real GPU.
+
+That includes every public function and class of `torch.cuda` and `torch.accelerator` that no other
+part has replaced, so a name that a later torch adds is refused by name and not by the driver.
+"""
 
 import importlib
 import importlib.util
@@ -8,7 +12,10 @@ from typing import Any, NoReturn
 import torch
 
 from ampteach.precision.redirect import _torch_private as private
-from ampteach.precision.redirect.patches import Patches
+from ampteach.precision.redirect.patches import Patches, owners_of
+
+_WORK_AS_THEY_ARE = ("is_initialized", "get_gencode_flags", "cudaStatus")
+_GRAPHS = ("CUDAGraph", "Graph", "graph", "graph_pool_handle", "make_graphed_callables")
 
 
 class NeedsGpuError(RuntimeError):
@@ -16,13 +23,26 @@ class NeedsGpuError(RuntimeError):
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(*private.CUDA_START, _refuse("this use of CUDA", "leave the call out"))
+    for owner, name in private.CUDA_STARTS:
+        patches.wrap(owner, name, _refuse("this use of CUDA", "leave the call out"))
     no_graphs = _refuse("a CUDA graph", "run the step without capturing it")
-    patches.wrap(torch.cuda.CUDAGraph, "__new__", no_graphs)
-    patches.wrap(torch.cuda, "make_graphed_callables", no_graphs)
+    for module in (torch.cuda, torch.accelerator):
+        for name in module.__all__:
+            if name not in _WORK_AS_THEY_ARE and (module, name) not in patches.replaced:
+                by_name = _refuse(f"{module.__name__}.{name}", "leave the call out")
+                for owner in owners_of(name):
+                    _withhold(patches, owner, name, no_graphs if name in _GRAPHS else by_name)
     if importlib.util.find_spec("triton"):
         kernels = importlib.import_module("triton.runtime.jit").KernelInterface
         patches.wrap(kernels, "__getitem__", _refuse("a Triton kernel", "use torch's operators"))
+
+
+def _withhold(patches: Patches, module: object, name: str, refuse: Callable[..., Any]) -> None:
+    value = getattr(module, name)
+    if not isinstance(value, type):
+        patches.pretend(module, name, refuse)
+    elif not issubclass(value, BaseException):  # it stays a class, for annotations and isinstance
+        patches.replace(module, name, type(name, (), {"__new__": refuse}))
 
 
 def _refuse(what: str, way_out: str) -> Callable[..., NoReturn]:
