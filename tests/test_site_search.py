@@ -190,7 +190,7 @@ def test_every_listed_message_finds_the_lesson_beside_it(page):
         ("glossary", "notebooks/glossary.html"),
         ("install on windows", "index.html"),
         ("instructor's guide", "docs/instructors.html"),
-        ("bisect", "docs/bisect.html"),
+        ("bisect", "docs/bisect.html notebooks/07_your_own_model.html"),
         ("emulate_cuda", "docs/emulation.html api.html"),
     ],
 )
