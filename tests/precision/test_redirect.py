@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import os
 import pickle
 import re
 import runpy
@@ -311,6 +312,19 @@ def test_a_triton_kernel_gets_one_line(redirected):
 
     with pytest.raises(RuntimeError, match="a Triton kernel cannot be emulated"):
         kernel[(1,)](torch.ones(1, device="cuda"))
+
+
+@pytest.mark.parametrize("loaded", ["before", "inside"])
+def test_transformers_fetches_no_kernels_for_cuda(loaded, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=4)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    model = transformers.GPT2Model.from_pretrained(tmp_path) if loaded == "before" else None
+    with emulate_cuda(redirect=True):
+        model = model or transformers.GPT2Model.from_pretrained(tmp_path, device_map="cuda")
+        output = model.cuda().train()(torch.arange(4, device=model.device)[None])
+        assert output.last_hidden_state.is_cuda
+    assert "DISABLE_KERNEL_MAPPING" not in os.environ
 
 
 def state():

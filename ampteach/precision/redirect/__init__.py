@@ -16,6 +16,7 @@ from ampteach.precision.redirect import (
     attention,
     files,
     generators,
+    hub_kernels,
     processes,
     queries,
     streams,
@@ -29,8 +30,8 @@ __all__ = ["is_redirected", "redirected"]
 
 # `unsupported` refuses whatever the parts before it have not replaced.
 _PARTS = (
-    *(amp, attention, files, generators, processes, queries, streams, tensor_types, tensors),
-    unsupported,
+    *(amp, attention, files, generators, hub_kernels, processes, queries, streams),
+    *(tensor_types, tensors, unsupported),
 )
 
 

@@ -15,6 +15,8 @@ _DEVICE_MODULES = [
     for package in ("cuda", "accelerator")
     for part in ("", ".memory", ".random", ".streams", ".graphs")
 ]
+# The last chooses between a layer's compiled CUDA kernel and its version in torch's operators.
+_TOLD_THE_TRUTH = ("torch.", "ampteach.", "triton.", "transformers.integrations.hub_kernels.")
 _open: list["Patches"] = []
 
 
@@ -48,8 +50,7 @@ def sees_a_gpu() -> bool:
     frame = sys._getframe(2)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # it only passes a call on
         frame = frame.f_back
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return is_redirected() and package not in ("torch", "ampteach", "triton")
+    return is_redirected() and not f"{frame.f_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
 
 
 class Patches(ExitStack):
