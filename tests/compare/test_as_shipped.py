@@ -10,6 +10,7 @@ from support import drifting
 from torch import nn
 
 import ampteach
+from ampteach.diagnose.compare.flips import Flip
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -59,9 +60,18 @@ def test_autocast_is_added_only_on_request():
     assert ampteach.compare(model, run, autocast=True).setup == "bf16 autocast" and seen[-1]
 
 
+def test_an_autocast_block_of_the_callers_own():
+    model, x = nn.Linear(16, 4), torch.randn(8, 16)
+    run = torch.autocast("cpu", FP16)(lambda model: 1e-3 * model(x).float().square().mean())
+    result = ampteach.compare(model, run, gradients=True)
+    assert (result.setup, result.loss_scale) == ("fp16 autocast", 2**16)
+    assert "the code itself asks for fp16" in str(ampteach.compare(model, run, BF16))
+
+
 def test_inputs_that_a_16_bit_model_refuses():
     model, x = nn.Linear(16, 4).half(), torch.randn(8, 16)
-    assert ampteach.compare(model, lambda model: model(x)).setup == "fp16 autocast"
+    result = ampteach.compare(model, lambda model: model(x))
+    assert result.setup == "fp16 autocast" and "autocast was added" in str(result)
     result = ampteach.compare(model, lambda model: model(x), autocast=False)
     assert 0 < result.error < 0.01 and "its inputs were cast" in str(result)
 
@@ -254,6 +264,20 @@ def test_only_real_positions_count(take):
     assert ampteach.compare(Padded(REAL), lambda model: take(model(x, REAL.long()))).findings
 
 
+@pytest.mark.parametrize("real", [REAL, torch.ones_like(REAL)])
+def test_a_mask_that_is_set_at_the_padding_hides_no_fault(real):
+    x = torch.randn(3, 12, 16)
+    result = ampteach.compare(Padded(real), lambda model: model(x, ~real))
+    assert result.error > 0.5 and result.findings
+
+
+def test_the_error_with_the_padding_is_given_too():
+    model, x = Padded(~REAL), torch.randn(3, 12, 16)
+    everywhere = ampteach.compare(model, lambda model: model(x)).error
+    result = ampteach.compare(model, lambda model: model(x, REAL))
+    assert f"With them, the output differs from fp32 by {everywhere:.0%}" in str(result)
+
+
 def test_an_encoders_mask_hides_nothing_of_a_decoder_of_the_same_length():
     def run(model):
         return model[1](x, encoder_hidden_states=model[0](x, attention_mask=REAL))
@@ -335,6 +359,20 @@ def test_scores_that_are_ruined_are_no_near_tie():
     result = ampteach.compare(nn.Sequential(Nearest()), lambda model: model(x))
     assert result.keep_in_fp32 == ["0"] and result.fixed_error == 0, result
     assert result.findings[0].kind == "cancellation"
+
+
+def test_a_small_margin_between_ruined_scores_is_no_near_tie():
+    assert "near-tie" in str(Flip("argmax", 1, [0], 0, 1, margin=0.01, spread=1, error=0.01))
+    assert "near-tie" not in str(Flip("argmax", 1, [0], 0, 1, margin=0.01, spread=1, error=1.2))
+
+
+def test_integers_that_were_rounded_as_floats():
+    def run(model):
+        return (model(x) + 1000).long()
+
+    x = torch.randn(64, 16)
+    (finding,) = ampteach.compare(nn.Linear(16, 4), run).findings
+    assert "to integers" in finding.cause and ".long()" in finding.source
 
 
 def test_sequences_of_different_lengths_and_text():

@@ -10,6 +10,7 @@ import torchvision
 from support import drifting
 from support.drifting import around
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ampteach
 
@@ -222,6 +223,66 @@ def test_gradients_that_underflow_without_a_scale():
     assert (bare.findings[0].kind, bare.findings[0].phase) == ("gradient_underflow", "backward")
     scaled = ampteach.compare(model, run, FP16, gradients=True)
     assert scaled.gradient_error < 0.01 and scaled.loss_scale == 2**16 and not scaled.findings
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "kind"),
+    [
+        (1e-7, 1, "gradient_underflow"),
+        (1e-5, 1, "gradient_underflow"),  # only some of them become 0
+        (1e-11, None, "gradient_underflow"),
+        (1, 2**30, "overflow"),
+    ],
+)
+def test_a_loss_scale_is_the_fix_where_it_is_enough(size, given, kind):
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)), torch.randn(64, 16)
+
+    def run(model):
+        return size * model(x).float().square().mean()
+
+    result = ampteach.compare(model, run, FP16, gradients=True, loss_scale=given)
+    assert [(f.kind, f.fix) for f in result.findings] == [(kind, result.fix)], result
+    assert not result.keep_in_fp32 and result.fixed_gradient_error < 0.01
+
+    exec(result.fix, pasted := {})
+    scaler = torch.amp.GradScaler("cpu", init_scale=pasted["loss_scale"])
+    with torch.autocast("cpu", FP16):
+        loss = run(model)
+    scaler.scale(loss).backward()
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+    found = torch.cat([p.grad.flatten() for p in model.parameters()]).double()
+    wanted = torch.cat([g.flatten() for g in torch.autograd.grad(run(model), model.parameters())])
+    by_hand = (found - wanted).norm() / wanted.double().norm()
+    assert by_hand.item() == pytest.approx(result.fixed_gradient_error, rel=0.01)
+
+
+@pytest.mark.parametrize("split", [0, 1])
+def test_gradients_inside_a_reentrant_checkpoint(split):
+    model, x = around(drifting.Rotary()), torch.randn(1, 600, 16, requires_grad=True)
+
+    def run(model):
+        return checkpoint(model[split:], model[:split](x), use_reentrant=True)
+
+    plain = ampteach.compare(model, lambda model: model(x), gradients=True)
+    result = ampteach.compare(model, run, gradients=True)
+    assert (
+        result.gradient_error == pytest.approx(plain.gradient_error) and plain.gradient_error > 0.05
+    )
+    assert "Checkpoint" in run(model).grad_fn.name()  # it is reentrant again
+
+
+def test_rounding_that_lies_several_modules_before_the_harm():
+    class Waves(nn.Module):
+        def forward(self, x):
+            return (1000 * x).sin()
+
+    before = nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Tanh()
+    model, x = nn.Sequential(*before, Waves(), nn.Linear(32, 4)), torch.randn(64, 16)
+    result = ampteach.compare(model, lambda model: model(x))
+    assert result.keep_in_fp32 == ["0"] and plain_error(model, x, BF16, fix=result.fix) < 0.01
+    assert [(f.kind, f.module, f.fix) for f in result.findings] == [
+        ("lost_resolution", "3", result.fix)
+    ]
 
 
 def test_a_derivative_that_overflows_at_any_scale():

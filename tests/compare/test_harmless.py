@@ -48,6 +48,91 @@ def test_nothing_is_touched(autocast):
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
+def test_generators_and_arrays_that_the_model_holds():
+    class Noisy(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 4)
+            self.sources = random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
+            self.calls = np.zeros(1)
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) + sum(s.random() for s in self.sources) + self.calls.item()
+
+    twin = copy.deepcopy(model := Noisy())
+    assert ampteach.compare(model, lambda model: model(X)).error < 0.01
+    assert torch.equal(model(X), twin(X))
+
+
+def test_what_is_done_to_a_tensor_itself():
+    def run(model):
+        model.weight.register_hook(lambda gradient: 2 * gradient)
+        model.weight.data = model.weight.data.t()
+        model.bias.requires_grad_(False)
+        model.total.add_((y := model(X)).mean())
+        return y
+
+    model = nn.Linear(16, 16)
+    model.total = nn.Buffer(torch.zeros(()))
+    model.weight.register_hook(lambda gradient: 3 * gradient)
+    weight = model.weight.detach().clone()
+    result = ampteach.compare(model, run, gradients=True)
+    assert result.gradient_error < 0.01 and ampteach.compare(model, run).error < 0.01
+    assert torch.equal(model.weight, weight)
+    assert model.bias.requires_grad and not model.total.requires_grad and model.total == 0
+    model.weight.sum().backward()
+    assert (model.weight.grad == 3).all()
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_an_optimizer_that_run_steps_trains_on_as_if_it_had_not(steps_before):
+    @torch.enable_grad()
+    def step(model):
+        optimizers[model].zero_grad()
+        (loss := model(X).square().mean()).backward()
+        optimizers[model].step()
+        return loss
+
+    twin = copy.deepcopy(model := nn.Linear(16, 4))
+    optimizers = {m: torch.optim.Adam(m.parameters(), 0.1) for m in (model, twin)}
+    for each in (model, twin) * steps_before:
+        step(each)
+    ampteach.compare(model, step)
+    for each in (model, twin) * 2:
+        step(each)
+    assert torch.equal(model.weight, twin.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_hooks_on_weights_and_a_list_of_them_make_no_gradient_error(dtype):
+    model = nn.Linear(16, 4).to(dtype)
+    model.weight.register_hook(lambda gradient: 3 * gradient)
+    weights = list(model.parameters())
+
+    def run(model):
+        return model(X.to(dtype)).square().mean() + sum(weight.square().sum() for weight in weights)
+
+    assert ampteach.compare(model, run, gradients=True).gradient_error < 0.01
+
+
+def test_buffers_that_are_resized():
+    class Growing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.scales.resize_(4).fill_(2)
+
+    model = Growing(16, 4)
+    model.scales = nn.Buffer(torch.ones(1))
+    assert ampteach.compare(model, lambda model: model(X)).error < 0.01
+    assert model.scales.tolist() == [1]
+
+
+def test_an_error_that_only_16_bits_raise_says_so():
+    with pytest.raises(RuntimeError, match="raised in fp16"):
+        ampteach.compare(
+            nn.Linear(16, 16), lambda model: model(X).masked_fill(X > 1, -1e9), torch.float16
+        )
+
+
 def test_tf32_is_off_in_the_reference_only():
     seen = []
 
@@ -225,6 +310,11 @@ BATCHES = torch.Generator()
         ({"loss_scale": 8}, "add gradients=True"),
         ({"gradients": True, "loss_scale": 0}, "above 0"),
         ({"run": lambda model: None}, "tensors or numbers, got NoneType"),
+        ({"run": lambda model: model(X[:0])}, "got an empty tensor"),
+        (
+            {"run": lambda m: m(X).detach() * torch.ones(4, requires_grad=True), "gradients": True},
+            "depends on a trainable weight of the model",
+        ),
         ({"run": lambda model: X}, "called no module"),
         ({"run": lambda model: model(X).detach(), "gradients": True}, "depends on a trainable"),
         ({"run": lambda model: model(torch.rand(8, 16, generator=BATCHES))}, "a different result"),

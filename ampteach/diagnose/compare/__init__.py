@@ -5,6 +5,7 @@ under the engine's fp32 change, is the reference. Two 16-bit passes measure ever
 (`layers`). The `judge` weighs those that lose accuracy, by running fixes for them (`search`).
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,9 +16,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ampteach.diagnose.compare.comparison import Comparison, Layer
+from ampteach.diagnose.compare.comparison import Comparison, Layer, told
 from ampteach.diagnose.compare.judge import Judge
 from ampteach.diagnose.compare.layers import Aligned, Errors, Shadowed
+from ampteach.diagnose.compare.masks import Masks
 from ampteach.diagnose.compare.outcome import Outcome, joint_error
 from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core.tensors import HALF, NAMES
@@ -46,15 +48,19 @@ def compare(
     """
     trial = _checked(model, run, dtype, autocast, gradients, loss_scale)
     reference = trial.in_fp32(wide := Pass())
-    fit_scale = gradients and loss_scale is None and trial.dtype == torch.float16
+    fit_scale, asked = gradients and loss_scale is None, trial
     try:
         trial, outcome, whole = _first_pass(trial, fit_scale)
     except (RuntimeError, ValueError) as error:
         if trial.autocast or trial.cast_inputs or "type" not in str(error):
+            error.add_note(f"This was raised in {NAMES[trial.dtype]}. In fp32 the call works.")
             raise
         # This 16-bit model refuses the dtypes that `run` gives it.
         trial = replace(trial, autocast=autocast is None, cast_inputs=autocast is not None)
         trial, outcome, whole = _first_pass(trial, fit_scale)
+    if dtype is None and asked.autocast and whole.narrow_dtypes == set(HALF) - {trial.dtype}:
+        (own,) = whole.narrow_dtypes  # `run` has an autocast block of its own
+        trial, outcome, whole = _first_pass(replace(asked, dtype=own), fit_scale)
     trial.in_16_bits(aligned := Aligned())
     judge = Judge(trial, reference, outcome, whole)
     judge.weigh(list(aligned.suspects.values()))
@@ -79,8 +85,8 @@ def compare(
         loss_scale=trial.loss_scale if gradients else None,
         setup=f"{NAMES[trial.dtype]} {'autocast' if trial.autocast else 'weights'}",
         ordinary=ORDINARY[trial.dtype],
-        verdict=judge.verdict() if whole.narrow_calls else "No operator ran in 16 bits.",
-        not_checked=_gaps(trial, reference, wide, whole),
+        verdict=judge.verdict() if whole.narrow_dtypes else "No operator ran in 16 bits.",
+        not_checked=_gaps(asked, trial, reference, outcome, wide, whole),
     )
 
 
@@ -122,7 +128,7 @@ def _checked(
 
 
 def _first_pass(trial: Trial, fit_scale: bool) -> tuple[Trial, Outcome, Shadowed]:
-    for scale in _SCALES if fit_scale else ():
+    for scale in _SCALES if fit_scale and trial.dtype == torch.float16 else ():
         trial = replace(trial, loss_scale=scale)
         if all(g.isfinite().all() for g in trial.in_16_bits(Pass()).gradients.values()):
             break
@@ -150,14 +156,21 @@ def _layers(
     ]
 
 
-def _gaps(trial: Trial, reference: Outcome, wide: Pass, whole: Shadowed) -> list[str]:
+def _gaps(
+    asked: Trial, trial: Trial, reference: Outcome, outcome: Outcome, wide: Pass, whole: Shadowed
+) -> list[str]:
+    unmasked = copy.copy(outcome)
+    unmasked.masks = Masks()
+    padded = trial.masks.padded and told(unmasked.output_error(reference))
+    other = "".join(NAMES[kind] for kind in whole.narrow_dtypes - {trial.dtype})
     stored = [*trial.model.parameters(), *trial.model.buffers()]
     left_out, skipped = ", ".join(reference.left_out), ", ".join(sorted(whole.shadows.unfollowed))
     gaps = {
         "Other inputs, and whether an error of this size matters for your task.": True,
         f"What holds no number that can be measured: {left_out}.": left_out,
-        "Padded positions: they are left out of each tensor that has the attention mask's shape, "
-        "and count in any other.": trial.masks.padded,
+        "Padded positions (where attention_mask is 0, or key_padding_mask is set), in each tensor "
+        f"of the mask's shape. With them, the output {padded}.": padded,
+        f"A run in {NAMES[trial.dtype]} alone: the code itself asks for {other}.": other,
         "Gradients: pass gradients=True.": not trial.gradients,
         "The rounding of the weights and buffers that are 16-bit already: the fp32 reference uses "
         "the same values.": any(t.dtype in HALF for t in stored),
@@ -165,6 +178,9 @@ def _gaps(trial: Trial, reference: Outcome, wide: Pass, whole: Shadowed) -> list
         "widened: the fp32 reference rounds it too.": wide.rounded_writes,
         "The call as it is written: the model refuses its dtypes, so its inputs were cast.": (
             trial.cast_inputs and not trial.cast_weights
+        ),
+        "The call as it is written: it raises an error about dtypes, so autocast was added.": (
+            trial.autocast and not asked.autocast
         ),
         "A GPU: this ran on the CPU, whose autocast follows CUDA's rules only inside "
         "ampteach.emulate_cuda().": trial.device.type == "cpu",

@@ -92,7 +92,7 @@ class Comparison:
         elif self.mismatches and not self.errors:
             parts.append("every entry of the output is the same as in fp32.")
         if self.gradient_error is not None:
-            scale = f", at a loss scale of {self.loss_scale:g}" if self.loss_scale != 1 else ""
+            scale = f", at a loss scale of {self.loss_scale:.10g}" if self.loss_scale != 1 else ""
             parts.append(f"The gradient {told(self.gradient_error)}{scale}.")
         return " ".join([*parts, self.verdict])
 

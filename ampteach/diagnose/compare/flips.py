@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.compare.masks import Masks
-from ampteach.diagnose.rerun.distance import relative_error
+from ampteach.diagnose.rerun.distance import GROSS, relative_error
 
 CHOICES = ("argmax", "argmin", "topk", "max", "min", "sort")  # the most telling first
 _NEAR_TIE = 0.25  # a margin below this share of the scores' standard deviation
@@ -26,7 +26,8 @@ class Flip:
     error: float  # of the scores, relative to that spread
 
     def __str__(self) -> str:
-        near = ", so this is a near-tie" if self.margin < _NEAR_TIE * self.spread else ""
+        is_near = self.margin < _NEAR_TIE * self.spread and self.error <= GROSS
+        near = ", so this is a near-tie" if is_near else ""
         return (
             f"The first {self.op} to flip is its call {self.call}, at position {self.position}: "
             f"16 bits choose index {self.chosen} and fp32 chooses {self.wanted}. Their fp32 scores "

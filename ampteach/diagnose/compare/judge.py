@@ -8,6 +8,8 @@ The error is then taken against the fp32 shadows, which follow the 16-bit run's 
 import math
 from dataclasses import replace
 
+import torch
+
 from ampteach.diagnose.compare.comparison import told
 from ampteach.diagnose.compare.layers import Shadowed, Suspect
 from ampteach.diagnose.compare.outcome import Outcome
@@ -24,6 +26,8 @@ from ampteach.errors import UsageError
 _OTHER_PATH = 4  # an error this many times what rounding explains has another cause
 _AFTER_A_FLIP = 2  # or this many times, if a decision was seen to flip
 _MOST_FINDINGS = 20
+_SCALES = [2.0**power for power in range(0, 33, 4)]
+_USUAL_SCALE = 2.0**16  # GradScaler's first
 _TRY_WATCH = "so 16 bits are not the cause. ampteach.watch finds where the value first appears."
 
 
@@ -48,6 +52,7 @@ class Judge:
         self._guilty: list[Suspect] = []
         self._suspects: list[Suspect] = []
         self._backward = False
+        self._scale: float | None = None  # the loss scale that is the cure, if one is
 
     def _worst_gradient(self, outcome: Outcome) -> float:
         """One layer whose gradient is lost would not show in the norm of all."""
@@ -79,9 +84,34 @@ class Judge:
             self._search(error)
         if self.trial.gradients and not (self._guilty or self._unexplained):
             self._suspects, self._backward = suspects, True
+            if self._rescale():
+                return
             self._search(self.gradient_error)
         if self.cure:
             self.fixed = self.trial.in_16_bits(Pass(), self.cure.code)
+
+    def _rescale(self) -> bool:
+        """Whether another loss scale is all that the gradients need. It costs no fp32."""
+        error, now = self.gradient_error, self.trial.loss_scale
+        least = NEGLIGIBLE * self.limit if self._suspects else self.limit
+        if self.trial.dtype != torch.float16 or error <= least:
+            return False
+        best, overflows = min(self.limit, error / 2), math.isinf(error)
+        lower, higher = [s for s in _SCALES[::-1] if s < now], [s for s in _SCALES if s > now]
+        for scale in lower if overflows else higher:
+            outcome = replace(self.trial, loss_scale=scale).in_16_bits(Pass())
+            if (left := self._worst_gradient(outcome)) <= best:
+                best, self._scale, self.fixed = left, scale, outcome
+            if math.isinf(left) != overflows or (self._scale and scale >= _USUAL_SCALE):
+                break
+        if self._scale:
+            code = (
+                f"loss_scale = 2.0**{math.log2(self._scale):.0f}\n"
+                "# Multiply the loss by it before backward(), then divide the gradients in fp32.\n"
+                "# With fp32 weights, torch.amp.GradScaler(init_scale=loss_scale) does both."
+            )
+            self.cure = Cure([], best, code, smallest=True)
+        return self.cure is not None
 
     def _score(self, fix: str) -> float:
         if self._backward:
@@ -93,19 +123,24 @@ class Judge:
     def _search(self, error: float) -> None:
         if not self._suspects or error <= NEGLIGIBLE * self.limit:
             return
-        search = Search(self.trial, self._suspects, self._score, error)
+        order = [name for name in self.seen.errors if name]
+        search = Search(self.trial, self._suspects, order, self._score, error)
         if cure := search.run():
             self.cure = cure
             for suspect in search.suspects:
                 involved = [n for n in (suspect.module, *suspect.feeders) if n is not None]
                 if any(is_inside(name, kept) for name in involved for kept in cure.names):
                     self._guilty.append(suspect)
+            # Otherwise the cure lies before the feeders.
+            self._guilty = self._guilty or [s for s in search.suspects if s.feeders]
         elif search.gross or (error > self.limit and any(s.module is None for s in self._suspects)):
             self._guilty = self._suspects
 
     def findings(self) -> list[Finding]:
         if not self.finite:
             return [_finding("untraced", f"The output is non-finite in fp32 too, {_TRY_WATCH}")]
+        if self._scale and self.cure:
+            return [self._wrong_scale(self.cure)]
         worst_first = sorted(self._guilty, key=lambda suspect: -suspect.error)
         fix = self.cure.code if self.cure else ""
         reached = "the gradients" if self._backward else "the output"
@@ -130,7 +165,20 @@ class Judge:
             found.append(replace(_finding("untraced", cause), phase="backward"))
         return found[:_MOST_FINDINGS]
 
+    def _wrong_scale(self, cure: Cure) -> Finding:
+        kind, cause = "gradient_underflow", "too low, so gradients underflow fp16"
+        if math.isinf(self.gradient_error):
+            kind, cause = "overflow", "too high, so gradients overflow fp16"
+        cause = f"A loss scale of {self.trial.loss_scale:.10g} is {cause}. No module needs fp32."
+        backward = [suspect for suspect in self._suspects if suspect.backward]
+        if worst := max(backward, key=lambda suspect: suspect.error, default=None):
+            found = _of(replace(worst, kind=kind, cause=cause))
+        else:
+            found = _finding(kind, cause)
+        return replace(found, phase="backward", fix=cure.code, damage=["the gradients"])
+
     def _other_path(self) -> Finding:
+        site = self.seen.flip_site
         why = (
             "Either a decision, such as a comparison or a random draw, comes out differently, or "
             "the code depends on the dtype, as torch.finfo does. It was not measured which."
@@ -138,11 +186,17 @@ class Judge:
         if self.seen.flip:
             also = " The run also draws samples, which can flip in the same way."
             why = f"{self.seen.flip}{also * self.seen.samples}"
+        elif self.seen.miscast:
+            share, site = self.seen.miscast
+            why = (
+                "This line casts floats that were rounded to 16 bits to integers, and "
+                f"{percent(share)} of those differ from fp32's."
+            )
         cause = (
             f"{why} With the 16-bit run's decisions and constants in both runs, "
             f"the output {told(self.seen.final_error)}."
         )
-        return _finding("different_path", cause, self.seen.flip_site)
+        return _finding("different_path", cause, site)
 
     def verdict(self) -> str:
         if not self.finite:
@@ -158,7 +212,7 @@ class Judge:
         if self.error > GROSS:
             return "No single module was found to be the cause."
         if math.isinf(self.gradient_error):
-            return "No module was found to be the cause: a lower loss_scale may be all it needs."
+            return "No module was found to be the cause of the non-finite gradient."
         if self.gradient_error > GROSS:
             return "No single module was found to be the cause of the gradient's large error."
         if self._suspects:
@@ -172,6 +226,9 @@ class Judge:
         return f"No finding: {what}. No module by itself has an error above {percent(self.limit)}."
 
     def _cured(self, cure: Cure, fixed: Outcome) -> str:
+        if self._scale:
+            left = told(fixed.gradient_error(self.reference))
+            return f"At a loss scale of {self._scale:.0f}, it {left}."
         count = len(cure.names)
         what = f"module {cure.names[0]} runs" if count == 1 else f"{count} modules run"
         what = "the whole model runs" if cure.names == [""] else what

@@ -75,12 +75,13 @@ class Shadowed(Pass):
         self.shadows, self.tape, self.locator = Shadows(Indices.USED), Tape(), Locator()
         self.errors: dict[str | None, Errors] = {}  # in the order of the first returns
         self.suspects: dict[tuple[str | None, bool], Suspect] = {}
-        self.narrow_calls = 0
+        self.narrow_dtypes: set[torch.dtype] = set()
         self.final_error = 0.0  # of what `run` returned, against its shadow
         self.flip: Flip | None = None  # the first, of the most telling operator
         self.flip_site: Site | None = None
         self.before_flip: int | None = None  # how many of `returned` precede any flip or sample
         self.samples = False
+        self.miscast: tuple[float, Site] | None = None  # the first cast to integers that differs
         self.score_error = 0.0  # the worst among the scores of the choices that flipped
         self._choices: Counter[str] = Counter()
         self._entered: dict[str | None, Errors] = {}
@@ -116,13 +117,16 @@ class Shadowed(Pass):
         self.shadows.finish(known, plain, kwargs, result, wide)
         if known.name in CHOICES and wide is not None:
             self._see_choice(known.name, known.named(plain, kwargs), [result, wide])
+        if known.name == "_to_copy" and wide is not None and self.miscast is None:
+            self._see_cast(plain[0], result, wide)
         self.samples |= known.name == "multinomial"
         if self.before_flip is None and (self.flip or self.samples):
             self.before_flip = len(self.returned)
         node = None if torch.is_grad_enabled() else private.current_node()
         entry = Entry(known, plain, kwargs, result, self._site(node), node and node.name())
         for tensor in entry.outputs():
-            self.narrow_calls += tensor.dtype in HALF
+            if tensor.dtype in HALF:
+                self.narrow_dtypes.add(tensor.dtype)
             self._measured.pop(tensor.untyped_storage(), None)
             self._state.pop(tensor.untyped_storage(), None)  # once written, a buffer is a result
             if self.blame:
@@ -131,6 +135,11 @@ class Shadowed(Pass):
         if self.blame:
             self.tape.add(entry)
         return result
+
+    def _see_cast(self, source: Tensor, result: Tensor, wide: Tensor) -> None:
+        whole = not (result.is_floating_point() or result.is_complex())
+        if whole and source.is_floating_point() and not torch.equal(result, wide):
+            self.miscast = (result != wide).float().mean().item(), self.locator.here()
 
     def _see_choice(self, op: str, given: dict[str, Any], results: list[Any]) -> None:
         self._choices[op] += 1

@@ -32,9 +32,12 @@ class Masks:
         for name in ("attention_mask", "decoder_attention_mask"):
             mask = tensors.get(name)
             if mask is not None and mask.ndim == 2 and ((mask == 0) | (mask == 1)).all():
-                self._note(mask == 0)
+                # With an empty sequence and no full one, it may well be 1 at the padding instead.
+                doubtful = (mask == 0).all(1).any() & ~(mask == 1).all(1).any()
+                self._note((mask == 0) & ~doubtful)
         is_self_attention = tensors.get("query") is tensors.get("key")
-        if (mask := tensors.get("key_padding_mask")) is not None and is_self_attention:
+        mask = tensors.get("key_padding_mask")
+        if mask is not None and is_self_attention and not mask.all():
             self._note(mask != 0 if getattr(module, "batch_first", True) else mask.t() != 0)
         if "encoder_hidden_states" in tensors or not is_self_attention:
             # A decoder may have as many positions as its encoder, whose mask is not meant for it.

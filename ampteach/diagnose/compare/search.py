@@ -1,8 +1,8 @@
 """Search for the fewest modules that must stay in fp32. A set is judged by running its fix.
 
 The suspects are tried first. If they are not enough, then so are the modules that fed them rounded
-values, the suspects that an overflow had hidden, and at last their parents. The set that works is
-then shrunk.
+values, the suspects that an overflow had hidden, their parents, and at last the modules that ran
+just before them. The set that works is then shrunk.
 """
 
 import json
@@ -18,6 +18,7 @@ from ampteach.diagnose.rerun.distance import GROSS, ORDINARY
 NEGLIGIBLE = 0.25  # of the ordinary limit: no module is kept in fp32 only to get below this
 _MOST_ROUNDS = 3  # of keeping the suspects in fp32 and looking for new ones
 _MOST_PASSES = 12  # after so many, no further needed module is looked for
+_UPSTREAM = (3, 12)  # how many of the modules that ran before a suspect are tried, in turn
 _SLACK = 2  # how much worse than the set that works a smaller one may be
 _REFUSALS = (RuntimeError, ValueError)  # of a mix of dtypes by the model, or of a module by the fix
 
@@ -30,12 +31,20 @@ class Cure(NamedTuple):
 
 
 class Search:
-    """`score` runs a fix, and gives the error that is left of `error`."""
+    """`score` runs a fix, and gives the error that is left of `error`.
+
+    `order` has the modules in the order in which they first returned.
+    """
 
     def __init__(
-        self, trial: Trial, suspects: list[Suspect], score: Callable[[str], float], error: float
+        self,
+        trial: Trial,
+        suspects: list[Suspect],
+        order: list[str],
+        score: Callable[[str], float],
+        error: float,
     ) -> None:
-        self.trial, self.score, self.error = trial, score, error
+        self.trial, self.order, self.score, self.error = trial, order, score, error
         self.suspects = sorted(suspects, key=lambda suspect: -suspect.error)
         self.gross = error > GROSS and self.suspects[0].error > GROSS
         self._scores: dict[str, float] = {}
@@ -79,6 +88,12 @@ class Search:
             if self.gross and min(self._scores.values()) > tolerable:
                 parents = [name.rpartition(".")[0] for name in names if name.count(".") == dots]
                 yield (names := list(dict.fromkeys(names + parents)))
+        # A feeder cannot hand over an exact value if its own input was rounded.
+        ends = [self.order.index(n) for s in self.suspects for n in s.feeders if n in self.order]
+        for count in _UPSTREAM if self.gross and ends else ():
+            if min(self._scores.values(), default=math.inf) > tolerable:
+                earlier = [n for end in ends for n in self.order[max(0, end - count) : end]]
+                yield list(dict.fromkeys(names + earlier))
         # The whole model is no answer, unless its own code is a suspect and nothing less will do.
         if any(s.module == "" for s in self.suspects):
             yield [*names, ""]

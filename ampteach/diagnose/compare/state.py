@@ -15,7 +15,9 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from ampteach.diagnose.compare._torch_private import tensor_hooks
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.tensors import HALF, is_plain
 from ampteach.diagnose.rerun._torch_private import whole
@@ -48,6 +50,10 @@ class Snapshot(ExitStack):
             self._add_tensor(value)
         elif isinstance(value, torch.Generator):
             self.callback(value.set_state, value.get_state())
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self.callback(value.setstate, value.getstate())
+        elif type(value).__module__.startswith("numpy"):
+            self._add_numpy(value)
         elif isinstance(value, tuple):
             parts = list(value)
         elif isinstance(value, list | set | deque | dict):
@@ -61,13 +67,32 @@ class Snapshot(ExitStack):
             self.add(part, depth - 1)
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        if tensor.is_leaf and tensor.requires_grad:
-            self.callback(setattr, tensor, "grad", tensor.grad)
+        if tensor.is_leaf:
+            hooks = {key for registered in tensor_hooks(tensor) for key in registered}
+            self.callback(_restore_leaf, tensor, tensor.requires_grad, tensor.grad, hooks)
             tensor.grad = None
         if is_plain(tensor):
             self.callback(_rebind, tensor, tensor.data)
             if not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL:
                 self.before_write([tensor])
+
+    def _add_numpy(self, value: Any) -> None:
+        numpy = sys.modules["numpy"]
+        if isinstance(value, numpy.random.Generator):
+            self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif isinstance(value, numpy.random.RandomState):
+            self.callback(value.set_state, value.get_state(legacy=False))
+        elif type(value) is numpy.ndarray and value.flags.writeable and value.size <= _SMALL:
+            self.callback(numpy.copyto, value, value.copy())
+
+    def add_optimizers(self) -> None:
+        """Each one that steps a weight which was added, just before it does so."""
+
+        def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if any(id(p) in self._seen for g in optimizer.param_groups for p in g["params"]):
+                private.unobserved(self.add, optimizer.state)
+
+        self.enter_context(register_optimizer_step_pre_hook(before_step))
 
     def add_random_state(self, device: torch.device) -> None:
         self.callback(random.setstate, random.getstate())
@@ -106,7 +131,8 @@ def _contents(container: Any) -> list[Any]:
 
 def _refill(container: Any, contents: list[Any]) -> None:
     def identities(parts: list[Any]) -> list[Any]:
-        return [(k, id(v)) for k, v in parts] if isinstance(container, dict) else [*map(id, parts)]
+        flat = [half for pair in parts for half in pair] if isinstance(container, dict) else parts
+        return [*map(id, flat)]
 
     if identities(_contents(container)) != identities(contents):
         container.clear()
@@ -122,6 +148,20 @@ def _write(memory: Tensor, contents: Tensor) -> None:
     memory.copy_(contents)
 
 
+def _restore_leaf(tensor: Tensor, trainable: bool, grad: Tensor | None, hooks: set[int]) -> None:
+    if not tensor.is_leaf:  # a result with a history was written to it
+        if private.base(tensor) is not tensor:
+            return  # torch cannot detach a view in place
+        tensor.detach_()
+    if tensor.requires_grad != trainable:
+        tensor.requires_grad_(trainable)
+    tensor.grad = grad
+    for registered in tensor_hooks(tensor):
+        for key in registered.keys() - hooks:
+            del registered[key]
+
+
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if tensor.untyped_storage() is not data.untyped_storage() or tensor.shape != data.shape:
+    now, then = ((t.shape, t.stride(), t.storage_offset()) for t in (tensor, data))
+    if tensor.untyped_storage() is not data.untyped_storage() or now != then:
         tensor.data = data

@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import ampteach
+from ampteach.diagnose.compare._torch_private import no_reentrant_checkpoints
 from ampteach.diagnose.compare.masks import Masks
 from ampteach.diagnose.compare.outcome import Outcome
 from ampteach.diagnose.compare.state import Snapshot
@@ -31,6 +32,10 @@ from ampteach.errors import UsageError
 from ampteach.precision.device import turn_off_tf32
 
 _MOST_OUTPUTS = 8  # of the model's own, kept since a loss or a token id hides their error
+_NO_GRADIENT = (
+    "gradients=True needs an output that depends on a trainable weight of the model; "
+    "return the loss before .detach(), .item() or backward()"
+)
 
 
 class Pass(private.DispatchMode):
@@ -103,7 +108,7 @@ class Trial:
     def in_fp32(self, mode: Pass) -> Outcome:
         with self._snapshot(mode), turn_off_tf32():
             if self.gradients:  # a gradient has the dtype of its weight
-                _replace_parameters(self.model, widen)
+                self._replace_parameters(widen)
             mode.state.widen_state()
             return self._execute(mode, wide=True)
 
@@ -111,8 +116,8 @@ class Trial:
         """`fix` is code, and runs just as it is printed."""
         unrounded = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         with self._snapshot(mode):
-            if self.cast_weights:
-                _replace_parameters(self.model, lambda weight: weight)
+            if self.cast_weights or self.gradients:  # the same weights as in fp32 have stand-ins
+                self._replace_parameters(lambda weight: weight)
             if fix:
                 exec(fix, {"ampteach": ampteach, "torch": torch, "model": self.model})
             elif self.cast_weights:
@@ -120,8 +125,21 @@ class Trial:
             mode.attach(self, unrounded)
             return self._execute(mode, wide=False)
 
+    def _replace_parameters(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Those that are 16-bit or will be, by stand-ins that share their memory.
+
+        A cast of the originals would detach DDP's hooks.
+        """
+        weights = (w for w in self.model.parameters() if self.cast_weights or w.dtype in HALF)
+        stand_ins = {weight: copy.copy(weight) for weight in weights}
+        for weight in stand_ins.values():
+            weight.data = change(weight.data)
+        for own in map(private.own_parameters, self.model.modules()):
+            own.update({name: stand_ins[w] for name, w in own.items() if w in stand_ins})
+
     def _snapshot(self, mode: Pass) -> Snapshot:
         mode.state.add(self.model)
+        mode.state.add_optimizers()
         mode.state.add_random_state(self.device)
         torch.clear_autocast_cache()  # which outlives our block if the caller has one open
         mode.state.callback(torch.clear_autocast_cache)
@@ -138,6 +156,7 @@ class Trial:
         with (
             torch.compiler.set_stance("force_eager"),
             torch.set_grad_enabled(self.gradients),
+            no_reentrant_checkpoints() if self.gradients else nullcontext(),
             _SameDropout() if dropout else nullcontext(),
             mode,
         ):
@@ -146,6 +165,8 @@ class Trial:
             outcome = Outcome(returned, mode.returned, self.masks)
             if not outcome.outputs:
                 kind = type(returned).__name__
+                if isinstance(returned, Tensor) and not returned.numel():
+                    kind = "an empty tensor"
                 raise UsageError(f"run must return tensors or numbers, got {kind}")
             if not calls.count:
                 raise UsageError("run called no module of the model that it was given")
@@ -172,29 +193,19 @@ class Trial:
         outputs = [tensor for tensor in outcome.floats if tensor.requires_grad]
         weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         if not (outputs and weights):
-            raise UsageError(
-                "gradients=True needs an output that depends on a trainable weight; "
-                "return the loss before .detach(), .item() or backward()"
-            )
+            raise UsageError(_NO_GRADIENT)
         loss = next((t for t in outputs if t.numel() == 1), outputs[0]).float()
         if loss.numel() > 1:
             mix = torch.randn(loss.shape, generator=torch.Generator().manual_seed(0), device="cpu")
             loss = (loss * mix.to(loss.device).masked_fill(self.masks.hidden(loss), 0)).mean()
         found = torch.autograd.grad(loss * scale, list(weights.values()), allow_unused=True)
+        if all(gradient is None for gradient in found):
+            raise UsageError(_NO_GRADIENT)
         return {
             name: private.unobserved(lambda g: g.to_dense().float() / scale, gradient)
             for name, gradient in zip(weights, found, strict=True)
             if gradient is not None
         }
-
-
-def _replace_parameters(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """By stand-ins that share their memory. A cast of the originals would detach DDP's hooks."""
-    stand_ins = {weight: copy.copy(weight) for weight in model.parameters()}
-    for weight in stand_ins.values():
-        weight.data = change(weight.data)
-    for own in map(private.own_parameters, model.modules()):
-        own.update({name: stand_ins[weight] for name, weight in own.items() if weight is not None})
 
 
 class _Calls:
