@@ -22,6 +22,7 @@ PROGRAMS = {
     "semicolons": "z = 1; y = x * x; z = 2  # here\n",
     "one-line if": "if False: pass\nelse: y = x * x  # here\n",
     "elif": "if False:\n    pass\nelif (y := x * x).any():  # here\n    pass\n",
+    "a condition": "if (y := x * x).any():  # here\n    assert (x * x).isinf().all()\n",
     "a long string": 'y, s = x * x, """a  # here\n"b\n  c"""\nassert s[9:] == "\\n\\"b\\n  c"\n',
     "adjacent strings": 'y, s = x * x, ("a"  # here\n  f"b{1}")\nassert s == "ab1"\n',
     "fixes is taken": "fixes = 3\ny = x * x  # here\nassert fixes == 3\n",
@@ -77,7 +78,7 @@ def test_edited_code_keeps_its_line_numbers(tmp_path):
     assert traceback.extract_tb(raised.tb)[-1].lineno == 5
 
 
-@pytest.mark.parametrize("code", ["def f(x): return x * x", "def f(x):\n    yield x * x"])
+@pytest.mark.parametrize("code", ["def f(x): return x * x", "def f(x):\n    y = yield x * x"])
 def test_a_line_that_no_block_can_hold(code, tmp_path):
     (file := tmp_path / "train.py").write_text(code)
     assert Sources()[str(file)].statement_at(code.count("\n") + 1) is None

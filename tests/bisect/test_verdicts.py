@@ -1,5 +1,6 @@
 import itertools
 import json
+import logging
 import math
 import os
 import random
@@ -11,6 +12,8 @@ from support import bisecting
 from support.bisecting import CURABLE, NOT_PRECISION, SCALER
 
 import ampteach
+from ampteach.diagnose.bisect.running.trial import Outcome
+from ampteach.diagnose.bisect.symptoms import Metric
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +43,9 @@ def test_the_marked_lines_are_found_within_the_budget(name):
         ("a_result_that_meets_a_16_bit_layer", "head(normalised.to(torch.float16))", 1),
         ("a_result_that_fits_16_bits", "return result.to(torch.float16)", 1),
         ("a_decorator_with_a_stale_cache", "BF16, cache_enabled=False)", 1),
+        ("in_a_generator", "yield value", 1),
+        ("in_the_head_of_a_loop", "for square in value:", 1),
+        ("bf16_for_numpy", "scores.detach().float().numpy()", 1),
         ("a_loss_beside_its_model", "output = model(x)", 1),
         ("one_layer_of_a_sequential", 'fixes.fp32_island(model.get_submodule("4"))', 0.8),
         ("a_buffer_that_a_cast_rounds", '.to("cpu"), BF16, keep=["rates"])', 0.5),
@@ -125,6 +131,43 @@ def test_a_printed_metric(pattern):
     assert "256" in result.symptom and "300" in result.details["fp32"]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "printed", "value"),
+    [
+        ("Acc@1", "Acc@1 69.758 Acc@5 89.1", 69.758),
+        ("loss", "loss: \x1b[1m0.25\x1b[0m", 0.25),
+        ("ppl", "ppl=12,345.6, step 3", 12345.6),
+        ("loss", "loss 0.5\nloss 0.25\nbest loss to ckpt_100.pt", 0.25),
+        ("loss", "{'loss': '2.5e-05', 'epoch': 1}", 2.5e-5),
+        ("loss", "loss tensor(-3.5, grad_fn=<Mean>)", -3.5),
+        (r"loss ([\d.]+)", "loss 1.5e-3", 1.5e-3),
+        (r"step \d+ loss [\d.]+", "step 12 loss 0.75 lr 3", 0.75),
+        (r"loss=\S+", "loss=0.25 lr=3", 0.25),
+        ("loss", '{"loss": 0.25}\n{"loss": null}', math.nan),
+        ("loss", "loss=1.0\rloss=inf]", math.inf),
+    ],
+)
+def test_numbers_as_programs_print_them(pattern, printed, value):
+    outcome = Outcome(None, output=printed)
+    assert Metric(pattern, below=0, above=None).detail(outcome) == f"the metric is {value:.4g}"
+
+
+def test_a_logged_metric_is_read_and_the_logger_works_afterwards(capsys):
+    logger = logging.Logger("training")
+    logging.root.manager.loggerDict[logger.name] = logger
+
+    def run():
+        if not logger.handlers:
+            logger.addHandler(logging.StreamHandler())
+        logger.warning("error %s", torch.tensor(257.0).bfloat16().item() - 257)
+
+    assert bisect(run, metric="error", above=-0.5).patch
+    assert capsys.readouterr().err == ""
+    logger.warning("still here")
+    assert capsys.readouterr().err == "still here\n"
+    del logging.root.manager.loggerDict[logger.name]
+
+
 def test_a_metric_that_is_never_printed_is_an_error():
     with pytest.raises(ValueError, match="prints no number for accuracy"):
         bisect(bisecting.healthy, metric="accuracy", above=0.5)
@@ -169,6 +212,77 @@ def test_a_tensor_that_fp32_cannot_reach_is_unclear():
         return total.add_(1).item() == 257
 
     assert bisect(run).verdict == "unclear"
+
+
+def test_values_that_were_rounded_before_the_run_are_unclear():
+    positions = torch.arange(300).bfloat16()
+    result = bisect(lambda: positions.diff() == 1)
+    assert result.verdict == "unclear" and "test_verdicts.py, line" in result.summary
+
+
+def test_a_crash_beside_16_bit_data_is_not_precision():
+    features = torch.ones(3).half()
+    assert bisect(lambda: (features.float() @ torch.ones(3, 3))[3]).verdict == "not_precision"
+
+
+def test_a_typo_that_only_16_bits_reach_gets_no_patch():
+    def run():
+        x = torch.ones(3).half()
+        return x if x.dtype == torch.float32 else x.flaot()
+
+    result = bisect(run)
+    assert result.patch is None and "not a numerical error" in result.summary
+
+
+def test_allowing_the_working_folder_does_not_open_its_linked_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("best.pt", "mapped.bin"):
+        (tmp_path / name).write_bytes(large := bytes(2_000_000))
+
+    def run():
+        torch.save({}, "best.pt")
+        torch.from_file("mapped.bin", shared=True, size=4).fill_(1)
+        torch.UntypedStorage.from_file("mapped.bin", True, 4).fill_(1)
+        (tmp_path / "log.txt").write_text("ran")
+
+    assert f"allow_write=['{tmp_path}/log.txt']" in bisect(run).summary
+    assert bisect(run, allow_write=[tmp_path]).verdict == "passes"
+    assert (tmp_path / "best.pt").read_bytes() == (tmp_path / "mapped.bin").read_bytes() == large
+
+
+def test_running_out_of_memory_in_fp32_is_not_the_same_failure():
+    def run():
+        x = torch.full((4,), 300.0).half()
+        if x.element_size() > 2:
+            raise torch.OutOfMemoryError
+        square = x * x  # here
+        assert square.isfinite().all()
+
+    assert bisect(run).lines[0].source.endswith("# here")
+
+
+def test_another_check_that_fails_in_fp32_is_told_apart():
+    def run():
+        assert torch.tensor(1e5).half().isfinite()
+        raise ValueError("the accuracy is too low")
+
+    assert "at another check" in bisect(run).summary
+
+
+def test_a_cast_that_a_library_passes_on_is_taken_apart():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 16}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+
+    def run():
+        model, position = transformers.LlamaModel(config), torch.tensor([[4000]])
+        exact = model.rotary_emb(torch.zeros(1), position)[0]
+        model = model.to(torch.bfloat16)
+        model(torch.tensor([[1]]), position_ids=position)
+        return (model.rotary_emb(torch.zeros(1), position)[0] - exact).abs().max() < 0.02
+
+    result = bisect(run)
+    assert result.lines[0].modules == ["rotary_emb.inv_freq"] and result.share_in_16_bits > 0.99
 
 
 def test_an_interrupt_gives_what_is_known():
@@ -241,6 +355,7 @@ def test_text_from_the_program_stays_text():
         (None, {}, "got NoneType"),
         (lambda model: None, {}, "wrap it in a lambda"),
         (lambda: (yield), {}, "runs nothing"),
+        (lambda: (False, 1.0), {}, "return one bool"),
         (bool, {"metric": "loss"}, "one limit"),
         (bool, {"below": 1}, "needs a metric"),
         (bool, {"metric": "(", "below": 1}, "not a regular expression"),

@@ -141,6 +141,41 @@ def a_decorator_with_a_stale_cache():
 
 
 @listed(CURABLE)
+def in_a_generator():
+    def energies(rows):
+        for row in rows:
+            yield (row * row).mean()  # here
+
+    layer = nn.Linear(4, 4).half()
+    for energy in energies(torch.full((2, 4), 300.0).half()):
+        layer(torch.ones(4).half())
+        assert energy.isfinite()
+
+
+@listed(CURABLE)
+def in_the_head_of_a_loop():
+    layer, x = nn.Linear(4, 4).half(), torch.full((4,), 300.0).half()
+    for square in x * x:  # here
+        layer(x)
+        assert square.isfinite()
+
+
+@listed(CURABLE)
+def bf16_for_numpy():
+    with torch.autocast("cpu", BF16):
+        scores = mlp()(torch.ones(4))
+    scores.detach().numpy()  # here
+
+
+@listed(CURABLE)
+def a_16_bit_default():
+    torch.set_default_dtype(BF16)  # here
+    total = torch.zeros(1)
+    total += 257
+    return total.item() == 257
+
+
+@listed(CURABLE)
 def two_lines():
     x = torch.full((4,), 300.0, dtype=FP16)
     first = (x * x).mean()  # here

@@ -7,6 +7,7 @@ from ampteach.diagnose.bisect import locations
 from ampteach.diagnose.bisect.patching.editor import unified_diff
 from ampteach.diagnose.bisect.patching.edits import (
     Edit,
+    Fp32Argument,
     Fp32Weights,
     names_of,
     place_of,
@@ -26,7 +27,9 @@ def statement_of(edit: Edit, sources: Sources) -> Statement:
     place = place_of(edit)
     if isinstance(place, Statement):
         return place
-    bound = isinstance(edit, Fp32Weights) and statement_that_binds(edit.model, sources[place.file])
+    source = sources[place.file]
+    bound = isinstance(edit, Fp32Weights) and statement_that_binds(edit.model, source)
+    bound = bound or (isinstance(edit, Fp32Argument) and source.statement_at(place.line))
     return bound or Statement(place.file, place.line, getattr(place, "end_line", place.line))
 
 

@@ -30,7 +30,7 @@ def why_losses_cannot_tell(history: History) -> str | None:
     if not history.losses:
         return "It has no backward pass, so there is no loss to compare with fp32's."
     if len(history.losses) < FEWEST_LOSSES:
-        return f"It has {len(history.losses)} backward passes, too few to compare its final loss."
+        return f"It has fewer than {FEWEST_LOSSES} backward passes, too few to compare its loss."
     return None
 
 
@@ -40,13 +40,12 @@ def cost_of_16_bits(low: History, wide: list[History]) -> Cost:
     if not all(map(math.isfinite, [loss, *finals])):
         return Cost("Its final loss is not finite, so it cannot be compared.", is_clear=False)
     mean = statistics.fmean(finals)
-    fall = next(filter(math.isfinite, wide[0].losses)) - mean
+    first = next(filter(math.isfinite, wide[0].losses))
+    fall = first - mean
     matters = max(SHARE_OF_FALL * fall, SHARE_OF_LOSS * abs(mean))
     noise, gap = SPREADS * statistics.stdev(finals), loss - mean
-    figures = (
-        f"Its final loss is {loss:.4g} in 16 bits, and {min(finals):.4g} to {max(finals):.4g} in "
-        f"{len(wide)} fp32 runs."
-    )
+    span = " to ".join(dict.fromkeys(f"{value:.4g}" for value in (min(finals), max(finals))))
+    figures = f"Its final loss is {loss:.4g} in 16 bits, and {span} in {len(wide)} fp32 runs."
     if gap > max(matters, noise):
         limit = mean + min(max(matters, noise), gap / 2)
         return Cost(f"{figures} So 16 bits make it train worse.", limit=limit)
@@ -55,7 +54,11 @@ def cost_of_16_bits(low: History, wide: list[History]) -> Cost:
         return Cost(f"{figures} {few}", is_clear=False)
     if noise > matters:
         return Cost(f"{figures} That is too few runs to rule out a cost of up to {noise:.2g}.")
-    return Cost(f"{figures} So 16 bits cost it less than {matters:.2g} in loss.")
+    if loss <= max(finals):
+        return Cost(f"{figures} So 16 bits cost it nothing that these runs can show.")
+    small = f"{SHARE_OF_FALL:.0%} of the loss's fall from {first:.3g}"
+    small = small if gap <= SHARE_OF_FALL * fall else f"{SHARE_OF_LOSS:.0%} of the loss"
+    return Cost(f"{figures} The gap is under {small}. If that matters to you, give a metric.")
 
 
 def _with_as_many_updates(wide: History, low: History) -> float:

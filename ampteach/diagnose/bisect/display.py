@@ -74,7 +74,7 @@ def _facts(result: Any) -> list[tuple[str, str]]:
         if line.modules:
             more = len(line.modules) - SHOWN_MODULES
             shown = ", ".join(name or "the whole model" for name in line.modules[:SHOWN_MODULES])
-            facts.append(("only", f"{shown} and {more} more" if more > 0 else shown))
+            facts.append(("parts", f"{shown} and {more} more" if more > 0 else shown))
     if (share := result.share_in_16_bits) is not None:
         percent = f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
         facts.append(("cost", f"With the patch, {percent} of the matmul work is in 16 bits."))

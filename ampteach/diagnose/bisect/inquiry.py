@@ -23,7 +23,7 @@ from ampteach.diagnose.bisect.controls import (
     other_scale,
     ratio_of_gradients,
 )
-from ampteach.diagnose.bisect.patching.edits import Block, Fp32Weights, edited_files
+from ampteach.diagnose.bisect.patching.edits import Block, Fp32Argument, Fp32Weights, edited_files
 from ampteach.diagnose.bisect.patching.source import Sources
 from ampteach.diagnose.bisect.result import Bisection
 from ampteach.diagnose.bisect.running.failure import Failure
@@ -88,8 +88,11 @@ class Inquiry:
         elif fp32 and self._failure and fp32.is_like(self._failure):
             finding = self._finding_in_fp32()
             self._confirm(None)
-            self._say(*verdicts.fails_in_fp32(self._noun, baseline, self._controls[FP32], fp32))
+            is_same = fp32.is_same(self._failure)
+            self._say(*verdicts.fails_in_fp32(self._noun, baseline, self._controls[FP32], is_same))
             self._explain_by(finding)
+        elif fp32 is None and self._failure and self._failure.is_typo:
+            self._say("unclear", verdicts.only_16_bits_reach(self._noun, self._failure))
         else:
             self._find_cure(baseline)
 
@@ -156,7 +159,7 @@ class Inquiry:
 
     def _run_controls(self, baseline: Outcome) -> None:
         for name, change in controls(baseline):
-            asked = Asked(peaks=bool(baseline.survey.formats[torch.float16]))
+            asked = Asked(peaks=bool(baseline.survey.formats[torch.float16]), leftovers=True)
             outcome = self._control(name, Trial(change, survey=asked if name == FP32 else None))
             if name == FP32:
                 self._check_symptom(outcome)
@@ -224,9 +227,11 @@ class Inquiry:
         cache = search.without_weight_cache() if result.controls.get(NO_CACHE) else None
         cure = cache or search.lines()
         if cure is None or not search.move_to_own_files(cure):
-            self._confirm(None)
-            self._without_patch(cure)
-            return
+            in_a_library, cure = cure, cure and search.lines(only_own=True)
+            if cure is None:
+                self._confirm(None)
+                self._without_patch(in_a_library)
+                return
         search.narrow(cure)
         search.cast_back(cure)
         search.add_casts(cure)
@@ -238,12 +243,12 @@ class Inquiry:
             return
         self._confirm(patch)
         self._name_lines(cure)
-        result.notes += verdicts.remarks(result, search.stopped_early)
         self._say("precision", verdicts.cured(self._noun, result.lines, cache is not None))
         result.share_in_16_bits = search.share(cure)
         working_folder = self._runs.subject.scratch.folder
         folder = locations.patch_folder(list(patch.files), working_folder)
         result.patch = answer.patch_of(patch.files, self._sources, folder)
+        result.notes += verdicts.remarks(result, search.stopped_early)
         result.notes += [] if folder == working_folder else [f"Run `git apply` in {folder}."]
 
     def _without_patch(self, cure: Cure | None) -> None:
@@ -258,7 +263,8 @@ class Inquiry:
         assert self._search is not None
         stores = self._search.places.stores_weights
         weights = any(
-            isinstance(edit, Fp32Weights) or (isinstance(edit, Block) and stores(edit.statement))
+            isinstance(edit, Fp32Weights | Fp32Argument)
+            or (isinstance(edit, Block) and stores(edit.statement))
             for edit in cure.edits
         )
         self.result.lines = answer.lines_of(cure, self._sources)

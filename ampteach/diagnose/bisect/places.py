@@ -15,13 +15,14 @@ from ampteach.diagnose.bisect.patching.edits import (
     Block,
     Cast,
     Edit,
+    Fp32Argument,
     Fp32Weights,
     Island,
     Kept,
     has_one_result,
     operands_of,
 )
-from ampteach.diagnose.bisect.patching.source import Sources, Span, Statement
+from ampteach.diagnose.bisect.patching.source import Sources, Span, Statement, value_to_extract
 from ampteach.diagnose.bisect.running.stack import Frame, Stack
 from ampteach.diagnose.bisect.running.survey import Meeting, Survey
 
@@ -48,6 +49,8 @@ class Places:
         self._stores_weights: set[Statement] = set()
         self._statements: dict[tuple[str, int], Statement | None] = {}
         self._cast_tensors: dict[Kept, None] = {}
+        self._conversions: dict[Edit, None] = {}
+        self._default_dtypes: dict[Span, None] = {}
         self._lines: set[tuple[str, int]] = set()
 
     def add(self, survey: Survey) -> None:
@@ -64,6 +67,9 @@ class Places:
                     self._own.add(statement)
                 if stack in survey.stores_weights:
                     self._stores_weights.add(statement)
+        casts = (edit for one in survey.conversions for edit in self.casts_for(one))
+        self._conversions |= dict.fromkeys(edit for edit in casts if isinstance(edit, Cast))
+        self._default_dtypes |= dict.fromkeys(survey.default_dtypes)
         self._cast_tensors |= dict.fromkeys(survey.cast_tensors)
 
     def is_own(self, statement: Statement) -> bool:
@@ -81,10 +87,11 @@ class Places:
             statement
             for statement in reversed(self._uses)
             if self.is_own(statement)
-            or (self._computes(statement) and not self.stores_weights(statement))
+            or (self._is_in_reach(statement) and not self.stores_weights(statement))
         ]
         statements.sort(key=lambda s: (self.stores_weights(s), self.cost(s), not self._computes(s)))
-        return [*map(Block, statements), *self._whole_models()]
+        weights = [*self._dtype_arguments(), *self._whole_models()]
+        return [*self._conversions, *map(Block, statements), *weights]
 
     def callers(self, statement: Statement) -> list[Edit]:
         """The reader's statements that have led to this one, the nearest first."""
@@ -152,6 +159,11 @@ class Places:
     def _computes(self, statement: Statement) -> bool:
         return any(use.is_direct for use in self._uses[statement])
 
+    def _is_in_reach(self, statement: Statement) -> bool:
+        """No edit of the reader's covers a line that only a library's own threads run."""
+        stacks = (use.stack for use in self._uses[statement] if use.is_direct)
+        return any(not self._own or any(frame.is_own for frame in s.frames) for s in stacks)
+
     def _islands(self, modules: list[tuple[Island | None, float]]) -> list[Edit]:
         costs: dict[Island, float] = defaultdict(float)
         for island, work in modules:
@@ -159,9 +171,22 @@ class Places:
                 costs[island] += work
         return [*sorted(costs, key=lambda i: (i not in self._suspects, costs[i], -i.position))]
 
+    def _dtype_arguments(self) -> list[Edit]:
+        """A block cannot reach a library that loads its weights in other threads."""
+        values = [
+            self.sources[file].span_of(node.value)
+            for file, first, _ in sorted(self._stores_weights & self._own)
+            for node in ast.walk(self.sources[file].enclosing(first)[-1])
+            if isinstance(node, ast.keyword) and node.arg in ("dtype", "torch_dtype")
+        ]
+        for span in self._default_dtypes:
+            source = self.sources[span.file]
+            values += map(source.span_of, getattr(source.expression_at(span), "args", []))
+        return [*map(Fp32Argument, values)]
+
     def _whole_models(self) -> list[Edit]:
         """Only where the reader has no cast to leave out."""
-        if not self._stores_weights or self._cast_tensors:
+        if not self._stores_weights or any(map(self._parts_of_cast, self._stores_weights)):
             return []
         stacks = (use.stack for uses in self._uses.values() for use in uses)
         islands = (stack.called or stack.enclosing for stack in stacks)
@@ -172,7 +197,8 @@ class Places:
             call = self.sources[cast.file].expression_at(cast)
             if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
                 return False
-            return argument in operands_of(call) or call.func.attr in ("half", "bfloat16")
+            names_dtype = call.func.attr == "to" and argument in operands_of(call)
+            return names_dtype or call.func.attr in ("half", "bfloat16")
 
         costs: dict[str, float] = defaultdict(float)
         for use in (use for uses in self._uses.values() for use in uses if use.is_direct):
@@ -189,7 +215,7 @@ class Places:
         spans = {use.stack.frames[use.depth].span for use in inside if use.work}
         calls = set(filter(None, map(source.expression_at, spans)))
         node = source.enclosing(statement.first)[-1]
-        if hasattr(node, "body") or all(use.work for use in uses):
+        if hasattr(node, "body") or value_to_extract(node) or all(use.work for use in uses):
             return []
         outermost = list(_unconditional(node, calls))
         if not outermost or getattr(node, "value", None) in outermost:

@@ -82,12 +82,13 @@ class Search:
         found = self._shrink([NoWeightCache(span) for span in calls])
         return None if found is None else Cure({edit: [edit] for edit in found})
 
-    def lines(self) -> Cure | None:
+    def lines(self, only_own: bool = False) -> Cure | None:
         found: list[Edit] | None = None
         candidates: list[Edit] = []
         while found is None and len(candidates) < len(self.places.candidates()):
             candidates = self.places.candidates()  # a run that gets further shows new lines
-            found = self._shrink(candidates, go_on=lambda needed: len(needed) < MOST_LINES)
+            allowed = [edit for edit in candidates if not (only_own and self._is_librarys(edit))]
+            found = self._shrink(allowed, go_on=lambda needed: len(needed) < MOST_LINES)
         if found is not None and len(found) > MOST_LINES:
             found = self._one_caller(found[-1])
         return None if found is None else Cure({edit: [edit] for edit in found})
@@ -212,4 +213,6 @@ def _label(edits: list[Edit]) -> str:
     place = place_of(edits[0])
     if isinstance(place, Statement):
         return f"{name_of(place.file, place.first, cell_number(place.file))} in fp32"
-    return f"{getattr(edits[0], 'name', '') or 'the model'} in fp32"
+    return (
+        f"module {name} in fp32" if (name := getattr(edits[0], "name", "")) else "the model in fp32"
+    )

@@ -12,6 +12,13 @@ from ampteach.errors import UsageError
 
 NO_NUMBER = "no number"
 LAST_SHARE = 5  # the final loss is the mean of the last fifth
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_HAS_DIGITS = re.compile(r"\\[dS]|0-9|\.[+*]$")  # such a pattern takes in the number itself
+_NUMBER = re.compile(
+    r"""[ \t:='"(\[]*(?:tensor\(\[?)?  # what may stand between a name and its number
+    ([-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf|null|none)\b)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Symptom:
@@ -51,15 +58,19 @@ class Metric(Symptom):
         return f"the metric is {self._value(outcome):.4g}"
 
     def _value(self, outcome: Outcome) -> float | None:
-        """That of the first group or, without a group, the number in or after the match."""
-        matches = list(self._pattern.finditer(outcome.output))
-        if not matches:
-            return None
-        start = matches[-1].start(1) if self._pattern.groups else matches[-1].start()
-        if not self._pattern.groups and not matches[-1][0][-1:].isdigit():
-            start = matches[-1].end()
-        number = _NUMBER.search(outcome.output[start:].partition("\n")[0])
-        return float(number[0]) if number else None
+        output = _COLOURS.sub("", outcome.output)
+        for match in reversed(list(self._pattern.finditer(output))):
+            if self._pattern.groups:
+                number = _NUMBER.match(output, max(match.start(1), 0))
+            elif _HAS_DIGITS.search(self._pattern.pattern):
+                number = next(reversed([*_NUMBER.finditer(output, *match.span())]), None)
+                number = number and _NUMBER.match(output, number.start())
+            else:
+                number = _NUMBER.match(output, match.end())
+            if number:
+                text = number[1].replace(",", "")  # JSON has no NaN, so loggers write null
+                return math.nan if text.lower() in ("null", "none") else float(text)
+        return None
 
     def _of_finished_run(self, outcome: Outcome) -> Failure | None:
         value, limit = self._value(outcome), self._limit
@@ -69,9 +80,6 @@ class Metric(Symptom):
             return None
         side = "below" if self._below else "above"
         return Failure(f"the metric is {value:.4g}, not {side} {limit:g}", "metric", True)
-
-
-_NUMBER = re.compile(r"(?i)(?<![a-z_\d])[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan\b|inf\b)")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ ONE_RANK = (
 NOT_REPEATABLE = "Its losses differ from run to run, so a rare failure may not have shown."
 _NEEDS_RANK = re.compile(r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable \w+ expected, but not")
 _NEEDS_CUDA = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|No supported gpu")
+_CAST = re.compile(r"\.(half|bfloat16)\(\)|\.to\([^()]*float16")
 SHOWN_PLACES = 8
 
 
@@ -48,7 +49,9 @@ def obstacle(noun: str, first: Outcome, limits: Limits) -> str | None:
 def no_16_bits(outcome: Outcome) -> str | None:
     if outcome.survey.calls:
         return None
-    return 'No 16-bit arithmetic was seen. Without a GPU, autocast("cuda") needs the emulation.'
+    if outcome.survey.asks_for_cuda:
+        return 'It did no 16-bit arithmetic: without a GPU, autocast("cuda") needs the emulation.'
+    return "It did no 16-bit arithmetic."
 
 
 def comes_and_goes(noun: str, before: Failure | None, now: Failure | None) -> str:
@@ -60,14 +63,22 @@ def comes_and_goes(noun: str, before: Failure | None, now: Failure | None) -> st
     )
 
 
-def fails_in_fp32(noun: str, baseline: Outcome, fp32: Outcome, failure: Failure) -> tuple[str, str]:
-    if fp32.survey.writes_16_bits:
+def fails_in_fp32(noun: str, baseline: Outcome, fp32: Outcome, is_same: bool) -> tuple[str, str]:
+    crashes = fp32.failure is not None and not fp32.failure.is_check
+    if (span := fp32.survey.leftover) and not crashes:
+        place = locations.name_of(span.file, span.line, locations.cell_number(span.file))
         return "unclear", (
-            f"The {noun} fails in fp32 too, but that run still wrote to 16-bit tensors that came "
-            "from a file or from before the run. Convert them with .float(), and try again."
+            f"The {noun} fails in fp32 too, but that run still met a 16-bit tensor, at {place}. It "
+            "was made where bisect cannot reach, such as in a file, in NumPy, in TorchScript or "
+            "before the run. Make it fp32 at its source, and try again."
+        )
+    if not is_same:
+        return "not_precision", (
+            f"The {noun} fails in fp32 too, although at another check. So it has a fault that 16 "
+            "bits do not cause. Fix that first, and run bisect again: there may be a second one."
         )
     sentence = f"The {noun} fails in fp32 too, so 16-bit arithmetic is not the cause."
-    if fp32.survey.reads_16_bits:
+    if span:
         sentence += " It also reads 16-bit data, whose rounding fp32 cannot undo."
     return "not_precision", " ".join(filter(None, [sentence, no_16_bits(baseline)]))
 
@@ -98,6 +109,15 @@ def scaler(
     return " ".join(sentences)
 
 
+def only_16_bits_reach(noun: str, failure: Failure) -> str:
+    file, line = failure.place or ("", 0)
+    place = locations.name_of(file, line, locations.cell_number(file))
+    return (
+        f"The {noun} passes in fp32, but {failure.kind} is not a numerical error. It comes from "
+        f"code that only a 16-bit run reaches: {place}."
+    )
+
+
 def cured(noun: str, lines: list[Line], is_cache: bool) -> str:
     if is_cache:
         return f"The {noun} passes when autocast does not cache its 16-bit copies of the weights."
@@ -109,8 +129,13 @@ def remarks(result: Bisection, stopped_early: bool) -> list[str]:
     notes = []
     if any(line.modules for line in result.lines):
         notes.append("Those parts were enough for this run's data. Other data may need more.")
-    if stopped_early:
+    if stopped_early and sum(len(line.modules) or 1 for line in result.lines) > 1:
         notes.append("To save runs, the search did not test whether each of them is needed.")
+    casts = any(_CAST.search(line.source) and not line.modules for line in result.lines)
+    if casts and "in_fp32" in (result.patch or ""):
+        notes.append(
+            "In the block a cast to 16 bits gives fp32, so you could also remove the cast."
+        )
     if result.controls.get("bf16"):
         notes.append("It also passes in bf16, which is the simpler fix if your GPU has that.")
     return notes
@@ -145,6 +170,9 @@ def so_far(edits: list[Edit], sources: Sources) -> str:
 
 def _counted(lines: list[Line]) -> str:
     modules = sum(len(line.modules) for line in lines)
+    if any("" in line.modules for line in lines):
+        return "its whole model"
     if all(line.modules for line in lines):
         return f"{modules} part{'s' if modules > 1 else ''} of its model"
-    return f"{len(lines)} line{'s' if len(lines) > 1 else ''}"
+    unit = "statement" if any("\n" in line.source for line in lines) else "line"
+    return f"{len(lines)} {unit}{'s' if len(lines) > 1 else ''}"

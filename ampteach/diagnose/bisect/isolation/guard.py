@@ -127,10 +127,11 @@ class Guard:
         large = path.is_relative_to(self.scratch.area) and end.is_file()  # so the link was left
         why = "too large to copy" if large else "outside the scratch copy of the working folder"
         advice = "Open it read-only" if large else "Use a relative path"
-        place = end if large or write.by == "os.mkdir" or end.is_dir() else end.parent
+        holds_more = self.scratch.folder.is_relative_to(end.parent)
+        place = end if large or holds_more or write.by == "os.mkdir" or end.is_dir() else end.parent
         return (
             f"The run was stopped because {write.by}(){line} tried to {write.verb} {end}, which is "
-            f"{why}. {advice}, or pass {self._option(place)} to let every run write there."
+            f"{why}. {advice}, or pass {self._option(place)} to let every run change it."
         )
 
     def _option(self, path: object) -> str:

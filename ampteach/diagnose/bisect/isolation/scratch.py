@@ -205,7 +205,7 @@ class Scratch:
                 step = join(os.path.dirname(here), os.readlink(here))
                 if Path(os.path.normpath(step)).is_relative_to(self.area) and not islink(end):
                     end = self.claim(step, True, keep, always)
-                elif always or not any(map(Path(end).is_relative_to, self.allowed)):
+                elif always or not self._is_shared(Path(end)):
                     self._replace_link(here, end, keep or left > 0)
                     end = realpath(here)
             here = end
@@ -242,6 +242,12 @@ class Scratch:
                 self._replace_link(entry.path, os.readlink(entry), keep=True)
             if isdir(entry.path):
                 self.open_up(entry.path)
+
+    def _is_shared(self, path: Path) -> bool:
+        """Allowing the whole working folder opens it to absolute paths, and not to the copy's."""
+        inside = path.is_relative_to(self.folder)
+        allowed = (one for one in self.allowed if not (inside and self.folder.is_relative_to(one)))
+        return any(map(path.is_relative_to, allowed))
 
     def _replace_link(self, link: str, source: str, keep: bool) -> None:
         """The new entry is finished elsewhere, since other workers may be reading the old one."""

@@ -108,6 +108,10 @@ def _hdf5(file: Any, name: Any = None, mode: str = "r", *args: Any, **kwargs: An
     return Write("h5py.File", "write to", None if mode == "r" else name, keep=mode != "w")
 
 
+def _mapped(filename: Any = None, shared: bool = False, *args: Any, **kwargs: Any) -> Write:
+    return Write("torch.from_file", "write to", filename if shared else None)
+
+
 def _open_in_folder(path: Any, flags: int, mode: int = 0, *, dir_fd: int | None = None) -> Write:
     """The audit event of `os.open` leaves out `dir_fd`."""
     unseen = dir_fd is not None and flags & _WRITING
@@ -120,6 +124,7 @@ _FROM_C: dict[str, dict[str, Callable[..., Write]]] = {  # by module, then by at
         module: {"serialize_file": _saver("safetensors", 1, "filename")}
         for module in ("safetensors", "safetensors.torch", "safetensors.numpy")
     },
+    "torch": {"from_file": _mapped, "UntypedStorage.from_file": _mapped},
     "torchvision.io.image": {"write_file": _saver("torchvision.io", 0, "filename", False)},
     "cv2": {"imwrite": _saver("cv2.imwrite", 0, "filename", False)},
     "pyarrow.parquet": {"ParquetWriter.__init__": _saver("pyarrow.parquet", 1, "where", False)},
@@ -155,7 +160,8 @@ class _Wrappers:
                 self.wrap(functools.reduce(getattr, parents, sys.modules[module]), name, describe)
 
     def wrap(self, owner: Any, name: str, describe: Callable[..., Write]) -> None:
-        stock = vars(owner)[name]
+        own = name in vars(owner)
+        stock = vars(owner)[name] if own else getattr(owner, name)
         stock = getattr(stock, "unguarded", stock)  # one module may import it from another
 
         @functools.wraps(stock)
@@ -166,7 +172,10 @@ class _Wrappers:
             return stock(*args, **kwargs)
 
         wrapper.unguarded = stock  # type: ignore[attr-defined]
-        self.undo.callback(setattr, owner, name, stock)
+        if own:
+            self.undo.callback(setattr, owner, name, stock)
+        else:  # inherited
+            self.undo.callback(delattr, owner, name)
         setattr(owner, name, wrapper)
 
 

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeGuard
 
 from ampteach.diagnose.bisect.patching.editor import INDENT, EditedFile, Editor
-from ampteach.diagnose.bisect.patching.source import Source, Sources, Span, Statement, first_line
+from ampteach.diagnose.bisect.patching.source import (
+    Source,
+    Sources,
+    Span,
+    Statement,
+    end_line,
+    first_line,
+    value_to_extract,
+)
 
 MOST_ISLANDS_WITHOUT_A_LOOP = 3
 
@@ -33,6 +41,14 @@ class Block:
 
     def write(self, editor: Editor) -> None:
         _, first, last = self.statement
+        value = value_to_extract(editor.source.enclosing(first)[-1])
+        if value and end_line(value) == last:
+            name, head = editor.new_name("value"), f"with {editor.fixes()}.in_fp32():"
+            code = editor.source.code_of(value)
+            code = f"({code})" if isinstance(value, ast.NamedExpr) else code
+            editor.insert(first, [head, f"{INDENT}{name} = {code}"], like=first)
+            editor.replace(value, name)
+            return
         lines = []
         for call in filter(None, map(editor.source.expression_at, self.hoisted)):
             name = editor.new_name("output")
@@ -129,6 +145,19 @@ class Fp32Weights:
 
 
 @dataclass(frozen=True)
+class Fp32Argument:
+    """`torch.float32` in the place of the dtype that a model is built or loaded with."""
+
+    value: Span
+
+    def write(self, editor: Editor) -> None:
+        nodes = ast.walk(editor.source.enclosing(self.value.line)[-1])
+        values = (node for node in nodes if isinstance(node, ast.expr))
+        value = next(value for value in values if editor.source.span_of(value) == self.value)
+        editor.replace(value, f"{editor.torch()}.float32")
+
+
+@dataclass(frozen=True)
 class NoWeightCache:
     autocast: Span
 
@@ -160,7 +189,7 @@ class Cast:
             editor.surround(operand, *(("", f".{method}") if simple else ("(", f").{method}")))
 
 
-Edit = Block | Island | Kept | Fp32Weights | NoWeightCache | Cast
+Edit = Block | Island | Kept | Fp32Weights | Fp32Argument | NoWeightCache | Cast
 
 
 def place_of(edit: Edit) -> Statement | Handle | Span:
@@ -171,6 +200,8 @@ def place_of(edit: Edit) -> Statement | Handle | Span:
             return edit.model
         case Kept():
             return edit.cast
+        case Fp32Argument():
+            return edit.value
         case NoWeightCache():
             return edit.autocast
         case Cast():

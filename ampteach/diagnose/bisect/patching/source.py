@@ -106,9 +106,10 @@ class Source:
         around = self.enclosing(line)
         if not around or isinstance(node := around[-1], _SCOPES):
             return None
-        if any(isinstance(part, _SUSPENDS) for part in ast.walk(node)):
-            return None
-        return Statement(self.file, node.lineno, end_line(node))
+        value = value_to_extract(node)
+        if value and line <= end_line(value) and not _suspends(value):
+            return Statement(self.file, node.lineno, end_line(value))
+        return None if _suspends(node) else Statement(self.file, node.lineno, end_line(node))
 
     def expression_at(self, span: Span) -> ast.Call | ast.BinOp | None:
         """For a method on a later line of a chain, Python's span starts at the method's name."""
@@ -133,6 +134,20 @@ class Sources(dict[str, Source]):
 
     def __missing__(self, file: str) -> Source:
         return self.setdefault(file, Source(file))
+
+
+def value_to_extract(node: ast.stmt) -> ast.expr | None:
+    """What is computed in the block if the statement itself is to stay outside it."""
+    match node:
+        case ast.If(test=value, body=[first, *_]) | ast.For(iter=value, body=[first, *_]):
+            return value if first.lineno > end_line(value) else None
+        case ast.Expr(value=ast.Yield(value=yielded)):
+            return yielded
+    return None
+
+
+def _suspends(node: ast.AST) -> bool:
+    return any(isinstance(part, _SUSPENDS) for part in ast.walk(node))
 
 
 def is_cell(file: str) -> bool:

@@ -8,9 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ampteach.diagnose.bisect.running.stack import is_hidden
+from ampteach.errors import UsageError
 
 HANG = "hang"
-_ABOUT_DTYPES = re.compile(r"dtype|float16|\bhalf\b|autocast", re.IGNORECASE)
+_ABOUT_DTYPES = re.compile(r"dtype|autocast", re.IGNORECASE)
+
+
+class Misuse(UsageError):
+    """The program cannot be judged as it is. This is no failure of the program's."""
 
 
 class Failure(NamedTuple):
@@ -22,8 +27,15 @@ class Failure(NamedTuple):
 
     def is_like(self, other: "Failure") -> bool:
         """Two checks of one run can be two symptoms of one fault."""
-        same_place = (self.kind, self.place) == (other.kind, other.place)
-        return same_place or (self.is_check and other.is_check)
+        return self.is_same(other) or (self.is_check and other.is_check)
+
+    @property
+    def is_typo(self) -> bool:
+        """No rounding or overflow raises such an error."""
+        return self.kind in ("AttributeError", "NameError", "ImportError", "ModuleNotFoundError")
+
+    def is_same(self, other: "Failure") -> bool:
+        return (self.kind, self.place) == (other.kind, other.place)
 
 
 def of_exit_code(code: int) -> Failure | None:
@@ -55,6 +67,7 @@ def of_error(
     place = original(code.co_filename), last.tb_lineno
     raises = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_check = is_own(place[0]) and (raises or isinstance(error, AssertionError))
+    is_check &= "Memory" not in kind
     source = linecache.getline(*place).strip()
     is_check &= not _ABOUT_DTYPES.search(source.partition(",")[0])  # that is a demand for 16 bits
     text = text if message else f"{kind} at `{source}`"

@@ -1,12 +1,10 @@
 """What is run again: a script, in a process of its own, or a function, in this one."""
 
-import io
 import os
 import pickle
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +14,8 @@ from typing import Any, ClassVar
 from ampteach.diagnose.bisect.isolation import Guard, Scratch, guarded, in_child
 from ampteach.diagnose.bisect.patching import loading
 from ampteach.diagnose.bisect.patching.source import is_cell
-from ampteach.diagnose.bisect.running.failure import Failure, of_exit_code, of_hang
+from ampteach.diagnose.bisect.running.failure import Failure, Misuse, of_exit_code, of_hang
+from ampteach.diagnose.bisect.running.output import captured
 from ampteach.diagnose.bisect.running.stack import is_installed
 from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Program, Trial, run_trial
 from ampteach.diagnose.program import run_program
@@ -111,13 +110,12 @@ class Function:
 
     def run(self, trial: Trial, allowance: Allowance) -> Outcome:
         self.scratch.renew()
-        output, original = io.StringIO(), self.scratch.original
+        original = self.scratch.original
         with (
             guarded(self.scratch, whole_process=False) as guard,
             loading.in_existing_functions(trial.files, self._functions if trial.files else ()),
             loading.in_new_modules(trial.files, original),
-            redirect_stdout(output),
-            redirect_stderr(output),
+            captured() as output,
         ):
             outcome = run_trial(Program(self._call, original, self.is_own), trial, allowance)
         outcome.output, outcome.refusal = output.getvalue(), guard.refusal
@@ -130,8 +128,12 @@ class Function:
 
     def _call(self) -> Failure | None:
         result = self.function()
-        if getattr(result, "shape", None) == ():  # a comparison of tensors gives no Python bool
-            result = result.item()
+        if str(getattr(result, "dtype", "")).endswith("bool"):  # of torch or NumPy
+            result = bool(result.all())
+        if isinstance(result, tuple | list) and any(part is False for part in result):
+            raise Misuse(
+                f"run returned a {type(result).__name__} with False in it; return one bool"
+            )
         return Failure("returned False", "False", is_check=True) if result is False else None
 
 

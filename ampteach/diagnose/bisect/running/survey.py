@@ -26,7 +26,8 @@ from ampteach.diagnose.experiment.reach import Mode, wrapped
 from ampteach.fixes.fp32.functions import NO_ARITHMETIC, is_in_place
 from ampteach.fixes.fp32.nested import HALF, half_dtype_in, map_tensors, tensors_in
 
-_UNSEEN = NO_ARITHMETIC - {"copy_"}
+_TO_NUMPY = ("numpy", "__array__")
+_UNSEEN = NO_ARITHMETIC - {"copy_", *_TO_NUMPY}
 # These give the same in fp32, unless they make 16 bits.
 _CASTS = frozenset(["bool", "double", "float", "int", "long", "to", "type", "type_as"])
 
@@ -37,6 +38,7 @@ class Asked(NamedTuple):
     casts: bool = False  # at meetings
     refused_at: tuple[str, int] | None = None  # not here: this meeting is the program's own failure
     peaks: bool = False  # of each layer's result
+    leftovers: bool = False  # the 16-bit tensors that an fp32 run still meets
 
 
 class Meeting(NamedTuple):
@@ -58,9 +60,11 @@ class Survey:
     formats: Counter[torch.dtype] = field(default_factory=Counter)  # how many calls had each
     beyond_fp16: set[Island] = field(default_factory=set)  # layers whose fp32 result is too large
     multiply_adds: float = 0  # in any precision
+    conversions: list[Meeting] = field(default_factory=list)  # to NumPy, which has no bf16
+    default_dtypes: list[Span] = field(default_factory=list)  # calls that set a 16-bit one
     uses_autocast: bool = False
-    reads_16_bits: bool = False
-    writes_16_bits: bool = False  # into a tensor that is 16-bit already
+    asks_for_cuda: bool = False
+    leftover: Span | None = None  # the reader's first line that meets one
 
     @property
     def share_in_16_bits(self) -> float | None:
@@ -83,6 +87,7 @@ class Surveyor(Mode):
         with (
             register_module_parameter_registration_hook(self._see_parameter),
             wrapped(torch.autocast, "__init__", self._see_autocast),
+            wrapped(torch, "set_default_dtype", self._see_default_dtype),
         ):
             yield
 
@@ -102,6 +107,9 @@ class Surveyor(Mode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _UNSEEN or not self.is_on:
+            return func(*args, **kwargs)
+        if name in _TO_NUMPY:
+            self._see_conversion(args[0])
             return func(*args, **kwargs)
         if name.endswith("_loss"):  # a loss takes mixed dtypes, and refuses them only in backward
             args, kwargs = self._cast_at_meeting(name, args, kwargs) or (args, kwargs)
@@ -128,10 +136,9 @@ class Surveyor(Mode):
                     private.unobserved(self._see_peak, first)
             if not (gives_16_bits or has_16_bits(args) or has_16_bits(kwargs.values())):
                 return
-            if name == "copy_":
-                survey.writes_16_bits |= gives_16_bits
-            elif name in _CASTS and not gives_16_bits:
-                survey.reads_16_bits = True
+            if name == "copy_" or (name in _CASTS and not gives_16_bits):
+                if self._asked.leftovers and survey.leftover is None:
+                    self._see_leftover(is_written=gives_16_bits, is_copied=name == "copy_")
             else:
                 raw = self._reader.read()
                 self._calls[raw] = self._calls.get(raw, 0) + (work if gives_16_bits else 0)
@@ -139,6 +146,22 @@ class Surveyor(Mode):
                     survey.formats[first.dtype] += 1
                     if name in ("to", "half", "bfloat16", "type") and raw.called is None:
                         self._see_cast(raw, args[0], first.dtype)
+
+    def _see_conversion(self, tensor: Tensor) -> None:
+        if tensor.dtype == torch.bfloat16:
+            stack = self._reader.decode(self._reader.read())
+            self._survey.conversions.append(self._meeting(stack, torch.float32, (tensor,), {}))
+
+    def _see_default_dtype(self, set_default: Callable[..., None], dtype: torch.dtype) -> None:
+        frames = self._reader.decode(self._reader.read()).frames[:1] if dtype in HALF else ()
+        self._survey.default_dtypes += [frame.span for frame in frames if frame.is_own]
+        set_default(dtype)
+
+    def _see_leftover(self, is_written: bool, is_copied: bool) -> None:
+        """Loading a 16-bit checkpoint into fp32 weights does not count."""
+        frames = self._reader.decode(self._reader.read()).frames
+        if is_written or (frames and frames[0].is_own and not is_copied):
+            self._survey.leftover = next((f.span for f in frames if f.is_own), None)
 
     def _see_peak(self, result: Tensor) -> None:
         if not private.inside_functorch() and (layer := self._reader.read().called):
@@ -152,18 +175,18 @@ class Surveyor(Mode):
         self._stores_weights.add(raw)
         frames, below = self._reader.decode(raw).frames, self._reader.frames_below_own_line()
         owners = [f.f_locals["self"] for f in below if f.f_code is private.MODULE_CAST]
-        if not (frames and frames[0].is_own and owners) or below[0].f_code.co_name == "type":
+        cast = next((frame.span for frame in frames if frame.is_own), None)
+        if cast is None or not owners:
             return
         names = [n for n, buffer in owners[-1].named_buffers(recurse=False) if buffer is tensor]
         name = ".".join(filter(None, [self._reader.name_in(owners[0], owners[-1]), *names]))
         argument = None
-        if below[0].f_code is private.MODULE_TO:
-            given = _by_position_or_keyword(below[0].f_locals["args"], below[0].f_locals["kwargs"])
+        for to in [frame.f_locals for frame in below if frame.f_code is private.MODULE_TO][:1]:
+            given = _by_position_or_keyword(to["args"], to["kwargs"])
             argument = next((key for key, value in given.items() if value is dtype), None)
-            name = name if argument is not None else ""
         if name:
             parts = self._survey.cast_tensors
-            parts.append(Kept(frames[0].span, name, named(dtype), argument, len(parts)))
+            parts.append(Kept(cast, name, named(dtype), argument, len(parts)))
 
     def _see_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
         with private.modes_off():
@@ -177,6 +200,7 @@ class Surveyor(Mode):
         self, build: Callable[..., None], autocast: Any, *args: Any, **kw: Any
     ) -> None:
         build(autocast, *args, **kw)
+        self._survey.asks_for_cuda |= autocast.device == "cuda" and not torch.cuda.is_available()
         if private.is_half_autocast(autocast):
             self._survey.uses_autocast = True
             self._autocasts[self._reader.read()] = None

@@ -11,7 +11,7 @@ import torch
 
 from ampteach.diagnose.bisect.isolation import TimedOut, time_limit
 from ampteach.diagnose.bisect.patching.loading import Files
-from ampteach.diagnose.bisect.running.failure import Failure, of_error, of_hang
+from ampteach.diagnose.bisect.running.failure import Failure, Misuse, of_error, of_hang
 from ampteach.diagnose.bisect.running.history import History, Recorder
 from ampteach.diagnose.bisect.running.stack import StackReader, launch
 from ampteach.diagnose.bisect.running.survey import Asked, Survey, Surveyor
@@ -90,6 +90,8 @@ def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
                 stack.enter_context(watcher)
             with time_limit(allowance.seconds, lambda: allowance.extension(recorder.passes)):
                 failure = launch(program.call)
+    except Misuse:
+        raise
     except TimedOut:
         failure = of_hang(allowance.used())
     except (Exception, SystemExit) as error:
