@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ampteach.diagnose.session import FaultFound
     from ampteach.diagnose.watcher import watch
     from ampteach.precision.emulation import emulate_cuda
-    from ampteach.teaching.explorer import explore
+    from ampteach.teaching.widgets.explorer import explore
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,7 @@ _HOMES = {
     "bisect": "ampteach.diagnose.bisect.entry",
     "compare": "ampteach.comparing",
     "emulate_cuda": "ampteach.precision.emulation",
-    "explore": "ampteach.teaching.explorer",
+    "explore": "ampteach.teaching.widgets.explorer",
     "run": "ampteach.cases.runner",
     "watch": "ampteach.diagnose.watcher",
 }

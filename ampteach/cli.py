@@ -201,7 +201,7 @@ def _verify(args: argparse.Namespace) -> int:
         check_output(args.json)
         if any(args.json.resolve() == record.resolve() for record in args.compare):
             raise UsageError(f"--json would overwrite {args.json}, which --compare reads")
-    from ampteach.cases.command import verify_command
+    from ampteach.cases.verification.command import verify_command
 
     _escape_what_stdout_cannot_encode()
     return verify_command(args)

@@ -10,7 +10,7 @@ __all__ = ["Comparison", "compare"]
 
 def _draw(result: Comparison, title: str | None) -> Any:
     try:
-        from ampteach.teaching.depth import plot_depth
+        from ampteach.teaching.figures.depth import plot_depth
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"plot() needs {error.name}, which is not installed; run `python -m pip install "

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ampteach.training.data import fashion
-from ampteach.training.models import seeded, small_resnet
+from ampteach.training.networks.models import seeded, small_resnet
+from ampteach.training.tasks.data import fashion
 
 HERE = Path(__file__).parent
 

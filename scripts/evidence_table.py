@@ -3,8 +3,8 @@
 import sys
 
 from ampteach import cases
-from ampteach.cases import records
 from ampteach.cases.declaration import Claim
+from ampteach.cases.verification import records
 
 HEAD = """\
 # Evidence by device

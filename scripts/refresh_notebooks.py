@@ -12,7 +12,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from ampteach.teaching.statements import STRICT
+from ampteach.teaching.notebook.statements import STRICT
 
 ROOT = Path(__file__).parent.parent
 README_FIGURE = "Figure: With rescaled filters"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ampteach.training.ranks import stop_ranks
+from ampteach.training.distributed.ranks import stop_ranks
 
 # Importing torch's operator samples calls this, which would lock the TF32 switches for later tests.
 torch.backends.disable_global_flags = lambda: None

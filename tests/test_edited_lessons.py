@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 from ampteach import bundled
-from ampteach.teaching.statements import EDITED_TITLE
+from ampteach.teaching.notebook.statements import EDITED_TITLE
 
 LESSONS = sorted(bundled.folder("notebooks").glob("[0-9]*.ipynb"))
 SCALER = "scaler = torch.amp.GradScaler(device.type)\n"

@@ -12,6 +12,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LESSONS = sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))
 LAYERS = ["precision", "fixes", "diagnose", "training", "cases", "teaching", "lessons"]
+PARTS = {  # each may import only those before it; the loose files of `cases` come first
+    "training": ["distributed", "networks", "tasks", "measurements", "record"],
+    "cases": ["probes", "small", "full", "verification"],
+    "teaching": ["display", "figures", "widgets", "notebook", "exercises"],
+}
 
 
 def imports(source):
@@ -48,6 +53,17 @@ def test_the_parts_of_diagnose_import_only_its_core(part):
         assert [name for name in ours if not name.startswith(tuple(allowed))] == [], path
 
 
+@pytest.mark.parametrize("layer", PARTS)
+def test_imports_point_one_way_within_a_layer(layer):
+    folder, parts = ROOT / "ampteach" / layer, PARTS[layer]
+    assert {path.parent.name for path in folder.glob("*/__init__.py")} <= set(parts)
+    for path in folder.rglob("*.py"):
+        part = path.relative_to(folder).parts[0].removesuffix(".py")
+        later = parts[parts.index(part) + 1 :] if part in parts else parts
+        barred = tuple(f"ampteach.{layer}.{name}" for name in later)
+        assert [n for n in imports(path.read_text("utf-8")) if n.startswith(barred)] == [], path
+
+
 def test_each_fix_needs_only_torch():
     folder = ROOT / "ampteach/fixes"
     for path in [*folder.glob("[a-z]*.py"), *folder.glob("fp32/*.py")]:
@@ -64,7 +80,7 @@ def test_the_command_line_loads_no_torch():
 
 @pytest.mark.slow
 def test_training_loads_no_jupyter():
-    code = "import ampteach.cases.evidence; ampteach.run('frozen_bn', steps=1)"
+    code = "import ampteach.cases.verification.evidence; ampteach.run('frozen_bn', steps=1)"
     assert not {"matplotlib", "IPython", "ipywidgets"} & loaded_after(code)
 
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from ampteach import cases
-from ampteach.cases import init_scale
 from ampteach.cases.declaration import Variant
+from ampteach.cases.small import init_scale
 from website import ROOT, recordings, staleness
 from website.explore_cells import explored_cases
 from website.fingerprint import fingerprint
@@ -68,16 +68,16 @@ def test_a_changed_loss_is_noticed(monkeypatch):
 @pytest.mark.parametrize(
     ("file", "old", "new", "noticed"),
     [
-        ("cases/bn_nan.py", "lr=0.02", "lr=0.0201", True),
-        ("cases/bn_nan.py", "finite but wrong", "wrong", True),
-        ("cases/bn_nan.py", "average.lerp_(", "buffer.lerp_(", True),
+        ("cases/small/bn_nan.py", "lr=0.02", "lr=0.0201", True),
+        ("cases/small/bn_nan.py", "finite but wrong", "wrong", True),
+        ("cases/small/bn_nan.py", "average.lerp_(", "buffer.lerp_(", True),
         ("fixes/guard.py", "class BatchNormGuard:", "class BatchNormGuard(dict):", True),
-        ("training/models.py", "def small_bn_net(", "@cache\ndef small_bn_net(", True),
-        ("cases/bn_nan.py", "# GradScaler refuses", "\n    # The scaler refuses", False),
-        ("cases/bn_nan.py", "Three untrained", "Some untrained", False),
-        ("cases/bn_nan.py", "without the bad image all is well", "all is well", False),
-        ("cases/frozen_bn.py", "MOMENTUM = 0.9", "MOMENTUM = 0.8", False),
-        ("training/models.py", "def upscaler(", "@cache\ndef upscaler(", False),
+        ("training/networks/models.py", "def small_bn_net(", "@cache\ndef small_bn_net(", True),
+        ("cases/small/bn_nan.py", "# GradScaler refuses", "\n    # The scaler refuses", False),
+        ("cases/small/bn_nan.py", "Three untrained", "Some untrained", False),
+        ("cases/small/bn_nan.py", "without the bad image all is well", "all is well", False),
+        ("cases/small/frozen_bn.py", "MOMENTUM = 0.9", "MOMENTUM = 0.8", False),
+        ("training/networks/models.py", "def upscaler(", "@cache\ndef upscaler(", False),
     ],
 )
 def test_the_fingerprint_follows_only_code_that_runs(tmp_path, file, old, new, noticed):

@@ -14,8 +14,8 @@ from support.site import built, served, visit
 
 from ampteach import cases
 from ampteach.precision.formats import FORMATS, parse_number, store
-from ampteach.teaching.blocks import block_table
-from ampteach.teaching.numbers import headline, number_table
+from ampteach.teaching.widgets.blocks import block_table
+from ampteach.teaching.widgets.numbers import headline, number_table
 from website import recordings
 from website.explore_cells import explore_cells, notebooks
 

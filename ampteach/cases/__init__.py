@@ -1,4 +1,8 @@
-"""Internal: one file for each failure, and the code that runs and verifies them."""
+"""Internal: the failures, and the code that declares, runs and verifies them.
+
+Each failure is one file in `small`, and some have a larger version in `full`. `probes` holds the
+side experiments of their claims, and `verification` is `ampteach verify`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -37,6 +41,5 @@ def check_name(name: str, size: str = "small") -> str:
 
 def find(name: str, size: str = "small") -> "Case":
     check_name(name, size)
-    package = "ampteach.cases.full" if size == "full" else "ampteach.cases"
-    case: Case = importlib.import_module(f"{package}.{name}").CASE
+    case: Case = importlib.import_module(f"ampteach.cases.{size}.{name}").CASE
     return case

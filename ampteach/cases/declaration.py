@@ -10,8 +10,8 @@ from torch import nn
 
 from ampteach.cases.parameters import Number, Parameter
 from ampteach.errors import unknown
-from ampteach.training.data import Batch
 from ampteach.training.record import Run
+from ampteach.training.tasks.data import Batch
 
 Settings = SimpleNamespace
 Steps = Generator[Run, None, None]

@@ -1,22 +1,22 @@
 """What lesson 09 uses."""
 
-from ampteach.cases.serving import trained_in_bf16
-from ampteach.teaching.attention import plot_attention, plot_logits, plot_peaks
-from ampteach.teaching.decoder import show_decoder, start
+from ampteach.cases.probes.serving import trained_in_bf16
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.lesson import controls
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.attention import AttentionProbe, attention_of
-from ampteach.training.cipher import (
+from ampteach.teaching.figures.attention import plot_attention, plot_logits, plot_peaks
+from ampteach.teaching.notebook.decoder import show_decoder, start
+from ampteach.teaching.notebook.lesson import controls
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
+from ampteach.training.measurements.attention import AttentionProbe, attention_of
+from ampteach.training.record import Run
+from ampteach.training.tasks.cipher import (
     cipher_batches,
     evaluate_decoder,
     held_out_batch,
     new_decoder,
     token_loss,
 )
-from ampteach.training.record import Run
 
 __all__ = [
     "AttentionProbe",

@@ -1,19 +1,19 @@
 """What lesson 08 uses."""
 
-from ampteach.cases.nan_step import masked_batches
-from ampteach.cases.pure_bf16 import bytes_per_parameter, flat_weights, pretrained_decoder
-from ampteach.cases.rope_bf16 import evaluate_halves
-from ampteach.teaching.curves import plot_runs
-from ampteach.teaching.decoder import show_decoder, show_task, start
+from ampteach.cases.probes.nan_step import masked_batches
+from ampteach.cases.small.pure_bf16 import bytes_per_parameter, flat_weights, pretrained_decoder
+from ampteach.cases.small.rope_bf16 import evaluate_halves
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.lesson import controls
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.rounding import plot_frozen, plot_paths, plot_positions
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.cipher import cipher_batches, evaluate_decoder, new_decoder, token_loss
-from ampteach.training.decoder import frequencies
+from ampteach.teaching.figures.rounding import plot_frozen, plot_paths, plot_positions
+from ampteach.teaching.notebook.decoder import show_decoder, show_task, start
+from ampteach.teaching.notebook.lesson import controls
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
+from ampteach.training.networks.decoder import frequencies
 from ampteach.training.record import Run
+from ampteach.training.tasks.cipher import cipher_batches, evaluate_decoder, new_decoder, token_loss
 
 __all__ = [
     "Run",

@@ -1,21 +1,21 @@
 """What lesson 01 uses."""
 
-from ampteach.cases.scaler_habits import new_classifier
-from ampteach.cases.underflow import first_gradients, held_out_loss, new_model
+from ampteach.cases.probes.scaler_habits import new_classifier
+from ampteach.cases.small.underflow import first_gradients, held_out_loss, new_model
 from ampteach.precision.inspection import DtypeTrace, count_rules, rules_side_by_side
-from ampteach.teaching.costs import plot_costs
-from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.magnitudes import plot_histograms
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.lesson import controls, start
-from ampteach.teaching.magnitudes import plot_histograms
-from ampteach.teaching.numbers import number_table, plot_ranges
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.costs import measure_costs
-from ampteach.training.data import fashion_batches, tinted_batches
-from ampteach.training.evaluate import evaluate
+from ampteach.teaching.figures.costs import plot_costs
+from ampteach.teaching.notebook.lesson import controls, start
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
+from ampteach.teaching.widgets.numbers import number_table, plot_ranges
+from ampteach.training.measurements.costs import measure_costs
 from ampteach.training.record import Run
+from ampteach.training.tasks.data import fashion_batches, tinted_batches
+from ampteach.training.tasks.evaluate import evaluate
 
 __all__ = [
     "DtypeTrace",

@@ -1,19 +1,19 @@
 """What lesson 10 uses."""
 
-from ampteach.cases.fp8 import layer_gradients
+from ampteach.cases.small.fp8 import layer_gradients
 from ampteach.precision.fp8 import has_fp8
-from ampteach.teaching.blocks import block_table
-from ampteach.teaching.curves import plot_runs
-from ampteach.teaching.decoder import show_decoder, start
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.fp8 import plot_gradients, plot_lost, plot_spike, plot_values
-from ampteach.teaching.lesson import controls
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.cipher import cipher_batches, evaluate_decoder, new_decoder, token_loss
-from ampteach.training.fp8_linear import Fp8Linear, share_lost, use_fp8
+from ampteach.teaching.figures.fp8 import plot_gradients, plot_lost, plot_spike, plot_values
+from ampteach.teaching.notebook.decoder import show_decoder, start
+from ampteach.teaching.notebook.lesson import controls
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
+from ampteach.teaching.widgets.blocks import block_table
+from ampteach.training.networks.fp8_linear import Fp8Linear, share_lost, use_fp8
 from ampteach.training.record import Run
+from ampteach.training.tasks.cipher import cipher_batches, evaluate_decoder, new_decoder, token_loss
 
 __all__ = [
     "Fp8Linear",

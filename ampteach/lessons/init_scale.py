@@ -1,22 +1,22 @@
 """What lesson 03 uses."""
 
-from ampteach.cases.init_scale import (
+from ampteach.cases.small.init_scale import (
     PerceptualLoss,
     first_gradients,
     first_overflow,
     held_out_loss,
     new_generator,
 )
-from ampteach.teaching.curves import plot_runs
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.magnitudes import plot_histograms, plot_largest_gradients
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.images import show_upscaled
-from ampteach.teaching.lesson import controls, start
-from ampteach.teaching.magnitudes import plot_histograms, plot_largest_gradients
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.data import photo_batches
+from ampteach.teaching.figures.images import show_upscaled
+from ampteach.teaching.notebook.lesson import controls, start
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
 from ampteach.training.record import Run
+from ampteach.training.tasks.data import photo_batches
 
 __all__ = [
     "PerceptualLoss",

@@ -1,17 +1,17 @@
 """What lesson 05 uses."""
 
-from ampteach.cases.multi_loss import contrastive_loss, new_model
-from ampteach.teaching.curves import plot_runs
+from ampteach.cases.small.multi_loss import contrastive_loss, new_model
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.images import show_predictions
-from ampteach.teaching.lesson import controls, start
-from ampteach.teaching.losses import plot_loss_gradients
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.data import fashion_batches
-from ampteach.training.evaluate import evaluate
+from ampteach.teaching.figures.images import show_predictions
+from ampteach.teaching.figures.losses import plot_loss_gradients
+from ampteach.teaching.notebook.lesson import controls, start
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
 from ampteach.training.record import Run, all_finite
+from ampteach.training.tasks.data import fashion_batches
+from ampteach.training.tasks.evaluate import evaluate
 
 __all__ = [
     "Run",

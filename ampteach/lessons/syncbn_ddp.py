@@ -1,19 +1,19 @@
 """What lesson 06 uses."""
 
-from ampteach.cases.lbfgs import deviance, poisson_problem
-from ampteach.cases.syncbn_probes import differences, highest_safe_scale, one_step, pair
-from ampteach.teaching.curves import plot_runs
+from ampteach.cases.probes.syncbn_probes import differences, highest_safe_scale, one_step, pair
+from ampteach.cases.small.lbfgs import deviance, poisson_problem
+from ampteach.teaching.display.curves import plot_runs
+from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
-from ampteach.teaching.images import show_scenes
-from ampteach.teaching.lesson import controls, describe_ranks, start
-from ampteach.teaching.recorded import recorded
-from ampteach.teaching.statements import expect, title
-from ampteach.teaching.tables import Table, run_table
-from ampteach.training.ranks import RankError, on_ranks, stop_ranks
+from ampteach.teaching.figures.images import show_scenes
+from ampteach.teaching.notebook.lesson import controls, describe_ranks, start
+from ampteach.teaching.notebook.recorded import recorded
+from ampteach.teaching.notebook.statements import expect, title
+from ampteach.training.distributed.ranks import RankError, on_ranks, stop_ranks
+from ampteach.training.distributed.sync_bn import synchronise
 from ampteach.training.record import Run
-from ampteach.training.scenes import scene_batches, scenes_held_out
-from ampteach.training.segmentation import evaluate, held_out_logits, new_model
-from ampteach.training.sync_bn import synchronise
+from ampteach.training.tasks.scenes import scene_batches, scenes_held_out
+from ampteach.training.tasks.segmentation import evaluate, held_out_logits, new_model
 
 __all__ = [
     "RankError",

@@ -1,1 +1,4 @@
-"""Internal: figures, tables and widgets. Only this subpackage imports matplotlib or Jupyter."""
+"""Internal: what the notebooks show and check. Only this subpackage imports matplotlib or Jupyter.
+
+Imports point one way: `display`, `figures`, `widgets`, `notebook`, `exercises`.
+"""

@@ -1,1 +1,4 @@
-"""Internal: the record of a run, the bundled data and the small models."""
+"""Internal: what the cases train with, and the record of a run (`record.py`).
+
+Imports point one way: `distributed`, `networks`, `tasks`, `measurements`, `record`.
+"""

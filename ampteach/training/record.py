@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampteach.training.gradients import Histogram
+from ampteach.training.measurements.gradients import Histogram
 
 
 class Run:

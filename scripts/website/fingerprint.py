@@ -18,7 +18,7 @@ _MACHINERY = (
     "ampteach.precision.device",
     "ampteach.precision.emulation",
     "ampteach.precision._torch_private",
-    "ampteach.training.ranks",
+    "ampteach.training.distributed.ranks",
     "ampteach.training.record",
 )
 _ROLES = ("train", "outcome")
@@ -28,7 +28,7 @@ Name = tuple[str, str]  # a module, and a name at its top level
 def fingerprint(case: str, root: Path = ROOT) -> str:
     """Covers the case's `train` and `outcome`, and each definition that they lead to by name."""
     package = _Package(root)
-    module = f"ampteach.cases.{case}"
+    module = f"ampteach.cases.small.{case}"
     (declaration,) = package.definitions((module, "CASE"))
     roles = [n for n in ast.walk(declaration) if isinstance(n, ast.keyword) and n.arg in _ROLES]
     shapes = [_shape(role) for role in roles]

@@ -14,8 +14,8 @@ from ampteach import cases
 from ampteach.cases.parameters import Number
 from ampteach.precision.block_formats import BLOCK_FORMATS
 from ampteach.precision.formats import FORMATS, store
-from ampteach.teaching import curves, style
-from ampteach.training.gradients import EDGES
+from ampteach.teaching.display import curves, style
+from ampteach.training.measurements.gradients import EDGES
 from website import recordings
 from website.explore_cells import ExploreCell
 from website.pictures import with_palette

@@ -7,7 +7,7 @@ from support.state import unchanged
 
 import ampteach
 from ampteach import bundled, cases
-from ampteach.training.models import batchnorms
+from ampteach.training.networks.models import batchnorms
 
 # Per case: what makes two steps valid, and the least number of weights that is no toy.
 SHORT = {
@@ -102,7 +102,7 @@ def test_a_lessons_switch_asks_for_runs_that_exist(lesson, monkeypatch):
         asked.append(cases.find(case, size).settings(variant, parameters, device))
         return ampteach.run(case, variant, seed, device, steps=2, **SHORT[case][0])
 
-    monkeypatch.setattr("ampteach.teaching.lesson.run", small_instead)
+    monkeypatch.setattr("ampteach.teaching.notebook.lesson.run", small_instead)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     (path,) = bundled.folder("notebooks").glob(f"{lesson}*.ipynb")
     cells = [c for c in json.loads(path.read_bytes())["cells"] if c["cell_type"] == "code"]

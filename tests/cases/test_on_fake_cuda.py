@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from ampteach import cases, fixes
 from ampteach.cases.declaration import Settings
-from ampteach.training.sync_bn import SmallSyncBatchNorm
+from ampteach.training.distributed.sync_bn import SmallSyncBatchNorm
 
 pytestmark = [needs_oracle, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -102,7 +102,7 @@ def test_synchronised_batchnorm_and_the_global_mean(monkeypatch):
 
 
 def test_the_oracle_catches_a_stray_tensor(forward_pass, monkeypatch):
-    from ampteach.training.models import SmallVGG
+    from ampteach.training.networks.models import SmallVGG
 
     stock = SmallVGG.forward
     monkeypatch.setattr(SmallVGG, "forward", lambda vgg, x: stock(vgg, x * torch.ones(3, 1, 1)))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ampteach import cases
-from ampteach.cases import evidence
 from ampteach.cases.declaration import Claim
-from ampteach.cases.verify import verify
+from ampteach.cases.verification import evidence
+from ampteach.cases.verification.verify import verify
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ import ampteach
 from ampteach import bundled
 from ampteach.diagnose.core.faults import KINDS
 from ampteach.diagnose.report import Report
-from ampteach.training.ranks import on_ranks
+from ampteach.training.distributed.ranks import on_ranks
 
 
 def report_of(name, steps=10, **options):

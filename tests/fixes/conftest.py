@@ -3,7 +3,7 @@ import torch
 from torchvision import models
 
 from ampteach.precision.device import turn_off_tf32
-from ampteach.training.models import small_resnet
+from ampteach.training.networks.models import small_resnet
 
 MODELS = {
     "ours": (lambda: small_resnet(10), 1),

@@ -7,7 +7,7 @@ from support.state import snapshot, unchanged
 from torch import nn
 
 from ampteach.fixes import freeze_batchnorm, unfreeze_batchnorm
-from ampteach.training.models import batchnorms
+from ampteach.training.networks.models import batchnorms
 
 
 def test_train_does_not_undo_it(net):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ampteach import emulate_cuda
 from ampteach.fixes import cast_except, fp32_island
-from ampteach.training.ranks import on_ranks
+from ampteach.training.distributed.ranks import on_ranks
 
 Pair = namedtuple("Pair", "value index")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ampteach.fixes import global_masked_mean
-from ampteach.training.ranks import on_ranks
+from ampteach.training.distributed.ranks import on_ranks
 
 
 @pytest.mark.parametrize("kept", [(8, 8), (8, 1), (3, 0), (0, 0)])

@@ -11,7 +11,7 @@ from support.matrix.settings import ON_ONE_RANK, ON_TWO_RANKS, Cell
 from support.matrix.trials import TRIALS, precision_errors, usual_errors
 
 from ampteach import emulate_cuda
-from ampteach.training.ranks import on_ranks
+from ampteach.training.distributed.ranks import on_ranks
 
 pytestmark = [
     pytest.mark.slow,

@@ -6,7 +6,7 @@ from support.state import snapshot, unchanged
 from torch import nn
 
 from ampteach.fixes import freeze_batchnorm, recalibrate_batchnorm
-from ampteach.training.models import batchnorms
+from ampteach.training.networks.models import batchnorms
 from ampteach.training.record import all_finite
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
 
 from ampteach.fixes import rescale_filters
-from ampteach.training.models import batchnorms
+from ampteach.training.networks.models import batchnorms
 
 
 def test_same_function_with_unit_variance(net):

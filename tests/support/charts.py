@@ -2,7 +2,7 @@
 
 import itertools
 
-from ampteach.teaching import live_chart
+from ampteach.teaching.widgets import live_chart
 
 
 def collisions(panels):

@@ -3,9 +3,9 @@ import torch
 
 import ampteach
 from ampteach import cases
-from ampteach.teaching import decoder
-from ampteach.teaching.blocks import block_table
-from ampteach.teaching.schedule import plot_logs
+from ampteach.teaching.figures.schedule import plot_logs
+from ampteach.teaching.notebook import decoder
+from ampteach.teaching.widgets.blocks import block_table
 
 
 def test_a_gpu_without_bf16_hands_over_to_the_cpu(monkeypatch, capsys):

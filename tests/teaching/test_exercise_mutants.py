@@ -9,9 +9,9 @@ import pytest
 from support.exercises import verdict
 from support.mutants import mutants
 
-from ampteach.teaching.exercises import syncbn_ddp
+from ampteach.teaching.exercises.by_lesson import syncbn_ddp
 from ampteach.teaching.exercises.checker import EXERCISES
-from ampteach.training.ranks import RankError, on_ranks
+from ampteach.training.distributed.ranks import RankError, on_ranks
 
 _FP16_BY_DEFAULT = "fp16 is the default dtype of CUDA's autocast"
 _ONE_NUMBER = "a tensor of one number does as well as a float"

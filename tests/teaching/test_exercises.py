@@ -6,7 +6,7 @@ from support import answers, decoder_answers
 from support.answers import Told
 from support.exercises import edited, in_notebooks, solution, verdict
 
-from ampteach.teaching.exercises import syncbn_ddp
+from ampteach.teaching.exercises.by_lesson import syncbn_ddp
 from ampteach.teaching.exercises.checker import EXERCISES, check
 from ampteach.teaching.exercises.judging import matching_fault
 

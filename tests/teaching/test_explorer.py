@@ -12,12 +12,12 @@ from support.charts import collisions
 
 import ampteach
 from ampteach import cases
-from ampteach.cases.frozen_bn import pretrained_model
 from ampteach.cases.parameters import Number
+from ampteach.cases.small.frozen_bn import pretrained_model
 from ampteach.precision.formats import parse_number
-from ampteach.teaching.controls import Control
-from ampteach.teaching.explorer import Explorer
-from ampteach.training.models import batchnorms
+from ampteach.teaching.widgets.controls import Control
+from ampteach.teaching.widgets.explorer import Explorer
+from ampteach.training.networks.models import batchnorms
 
 STEPS_NEEDED = {"bn_nan": 120, "syncbn_ddp": 60}  # for their sliders' last stops
 
@@ -117,8 +117,8 @@ def test_remembers_compares_and_resets():
 
 @pytest.fixture
 def a_frame_for_every_step(monkeypatch):
-    monkeypatch.setattr("ampteach.teaching.explorer._SLICE", 0)
-    monkeypatch.setattr("ampteach.teaching.explorer._BETWEEN_FRAMES", 0)
+    monkeypatch.setattr("ampteach.teaching.widgets.explorer._SLICE", 0)
+    monkeypatch.setattr("ampteach.teaching.widgets.explorer._BETWEEN_FRAMES", 0)
 
 
 def test_the_curve_and_the_progress_bar_grow(a_frame_for_every_step):

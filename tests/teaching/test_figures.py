@@ -12,10 +12,11 @@ from PIL import Image
 from support.charts import collisions
 
 from ampteach import cases
-from ampteach.teaching import lesson, style
-from ampteach.teaching.curves import draw_panel, plot_runs
-from ampteach.teaching.live_chart import plot_change
-from ampteach.teaching.tables import Table
+from ampteach.teaching.display import style
+from ampteach.teaching.display.curves import draw_panel, plot_runs
+from ampteach.teaching.display.tables import Table
+from ampteach.teaching.notebook import lesson
+from ampteach.teaching.widgets.live_chart import plot_change
 from ampteach.training.record import Run
 
 

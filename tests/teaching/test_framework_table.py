@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ampteach
-from ampteach.training.ranks import on_ranks
+from ampteach.training.distributed.ranks import on_ranks
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")

@@ -5,7 +5,7 @@ import torch
 
 import ampteach
 from ampteach.precision.formats import FORMATS
-from ampteach.teaching.numbers import headline
+from ampteach.teaching.widgets.numbers import headline
 
 
 @pytest.mark.parametrize("text", ["65520", "2**-24", "4,095", "0", "-0", "nan", "-inf", "1e300"])

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from ampteach import bundled, cases
-from ampteach.teaching.recorded import recorded
+from ampteach.teaching.notebook.recorded import recorded
 
 
 def test_the_gpus_column_is_the_h100s_record():

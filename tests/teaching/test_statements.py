@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from ampteach.lessons import init_scale as lesson
-from ampteach.teaching import statements
+from ampteach.teaching.notebook import statements
 
 IMPORT = "from ampteach.lessons import init_scale as lesson\n"
 CELLS = [IMPORT + "lesson.expect(False, 'It <fails>.')", "lesson.title('It fails', False)", "1 + 1"]

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ampteach import bundled
-from ampteach.cases.logit_growth import PlainAttention
+from ampteach.cases.small.logit_growth import PlainAttention
 from ampteach.precision.conditions import conditions
-from ampteach.training.attention import AttentionProbe
-from ampteach.training.cipher import (
+from ampteach.training.measurements.attention import AttentionProbe
+from ampteach.training.tasks.cipher import (
     cipher_batches,
     held_out_batch,
     new_decoder,

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ampteach.teaching.costs import plot_costs
-from ampteach.training.costs import Cost, Costs, measure_costs
+from ampteach.teaching.figures.costs import plot_costs
+from ampteach.training.measurements.costs import Cost, Costs, measure_costs
 
 
 def test_16_bits_keep_about_half_the_bytes_and_a_cpu_claims_no_peak():

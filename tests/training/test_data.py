@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ampteach import bundled
-from ampteach.training import data
+from ampteach.training.tasks import data
 
 
 def test_fits_its_budget_and_every_file_is_credited():

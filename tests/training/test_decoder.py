@@ -6,13 +6,13 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import ampteach
-from ampteach.cases.fp8 import add_outlier
-from ampteach.cases.logit_growth import PlainAttention
-from ampteach.cases.rope_bf16 import MatmulRotary
-from ampteach.training import cipher
-from ampteach.training.attention import AttentionProbe
-from ampteach.training.decoder import HEAD_SIZE, Rotary
-from ampteach.training.fp8_linear import HEADROOM, HISTORY, SCALINGS, Fp8Linear
+from ampteach.cases.small.fp8 import add_outlier
+from ampteach.cases.small.logit_growth import PlainAttention
+from ampteach.cases.small.rope_bf16 import MatmulRotary
+from ampteach.training.measurements.attention import AttentionProbe
+from ampteach.training.networks.decoder import HEAD_SIZE, Rotary
+from ampteach.training.networks.fp8_linear import HEADROOM, HISTORY, SCALINGS, Fp8Linear
+from ampteach.training.tasks import cipher
 
 TOKENS, TARGETS = next(cipher.cipher_batches(1))
 

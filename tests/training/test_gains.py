@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from ampteach import bundled
-from ampteach.teaching.gains import beside_recorded, side_by_side
-from ampteach.teaching.memory import explore_memory
-from ampteach.training import gains
-from ampteach.training.memory import resnet_memory
+from ampteach.teaching.figures.gains import beside_recorded, side_by_side
+from ampteach.teaching.figures.memory import explore_memory
+from ampteach.training.measurements import gains
+from ampteach.training.measurements.memory import resnet_memory
 
 CPU = torch.device("cpu")
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ampteach.training import ranks
-from ampteach.training.ranks import RankError, on_ranks, stream_from_ranks
+from ampteach.training.distributed import ranks
+from ampteach.training.distributed.ranks import RankError, on_ranks, stream_from_ranks
 
 CPU = torch.device("cpu")
 
@@ -105,7 +105,7 @@ def test_a_paused_stream_whose_ranks_are_stopped_says_so():
 def test_a_second_reader_does_not_collide_and_its_ranks_end_with_it():
     code = """
 import os, time, torch
-from ampteach.training import ranks
+from ampteach.training.distributed import ranks
 cpu = torch.device("cpu")
 print(*ranks.on_ranks(lambda *_: os.getpid(), device=cpu), ranks._kept.folder, flush=True)
 ranks.on_ranks(lambda rank, _: time.sleep(600) if rank else torch.distributed.barrier(), device=cpu)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ampteach.training.scenes import IGNORE, LargeScenes, scene_batches
+from ampteach.training.tasks.scenes import IGNORE, LargeScenes, scene_batches
 
 
 @pytest.mark.parametrize("unlabelled", [3, 0, 20])

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ampteach.training.sharpness import sharpness, stability_bound
+from ampteach.training.measurements.sharpness import sharpness, stability_bound
 
 
 @pytest.mark.parametrize("width", [2, 12])

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from ampteach.training.ranks import on_ranks
-from ampteach.training.sync_bn import synchronise
+from ampteach.training.distributed.ranks import on_ranks
+from ampteach.training.distributed.sync_bn import synchronise
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -6,7 +6,7 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-from ampteach.training import architectures
+from ampteach.training.networks import architectures
 
 
 def trunk(source):

@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import nn
 
-from ampteach.cases import bn_nan as small
 from ampteach.cases.declaration import Claim, Settings
 from ampteach.cases.full.scaling_up import scale_up
 from ampteach.cases.measures import learns
-from ampteach.training.architectures import conv_bn_head
-from ampteach.training.models import seeded
+from ampteach.cases.small import bn_nan as small
+from ampteach.training.networks.architectures import conv_bn_head
+from ampteach.training.networks.models import seeded
 
 
 def _model(s: Settings, seed: int) -> nn.Module:

@@ -6,15 +6,15 @@ from functools import partial
 from torch import nn
 
 from ampteach import fixes
-from ampteach.cases import frozen_bn as small
 from ampteach.cases.declaration import Settings, Task, Variant
 from ampteach.cases.full.scaling_up import scale_up
 from ampteach.cases.measures import explodes, learns
 from ampteach.cases.parameters import Number
-from ampteach.training.architectures import deeplabv3
-from ampteach.training.models import seeded
-from ampteach.training.scenes import SCENE_CLASSES, LargeScenes
-from ampteach.training.segmentation import evaluate_large
+from ampteach.cases.small import frozen_bn as small
+from ampteach.training.networks.architectures import deeplabv3
+from ampteach.training.networks.models import seeded
+from ampteach.training.tasks.scenes import SCENE_CLASSES, LargeScenes
+from ampteach.training.tasks.segmentation import evaluate_large
 
 _LAYERS = 60  # of BatchNorm
 

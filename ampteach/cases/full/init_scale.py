@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ampteach.cases import init_scale as small
 from ampteach.cases.declaration import Claim, Settings
 from ampteach.cases.full.scaling_up import scale_up
 from ampteach.cases.measures import skipped
 from ampteach.cases.parameters import Choice
+from ampteach.cases.small import init_scale as small
 from ampteach.errors import UsageError
-from ampteach.training.architectures import CompactUpscaler, VGGFeatures
-from ampteach.training.data import photo_stream
-from ampteach.training.models import seeded
+from ampteach.training.networks.architectures import CompactUpscaler, VGGFeatures
+from ampteach.training.networks.models import seeded
+from ampteach.training.tasks.data import photo_stream
 
 _DISTANCES = {"huber": F.huber_loss, **small.DISTANCES}
 _STEPS = 30

@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import nn
 
-from ampteach.cases import multi_loss as small
 from ampteach.cases.declaration import Claim, Settings
 from ampteach.cases.full.scaling_up import scale_up
 from ampteach.cases.measures import explodes
-from ampteach.training.architectures import AlexNet
-from ampteach.training.models import seeded
+from ampteach.cases.small import multi_loss as small
+from ampteach.training.networks.architectures import AlexNet
+from ampteach.training.networks.models import seeded
 
 
 def _model(s: Settings, seed: int) -> nn.Module:

@@ -4,13 +4,13 @@ from functools import partial
 
 from torch import nn
 
-from ampteach.cases import syncbn_ddp as small
 from ampteach.cases.declaration import Claim, Runs, Settings, Task
 from ampteach.cases.full.scaling_up import scale_up
-from ampteach.training.architectures import resnet34_segmenter
-from ampteach.training.models import seeded
-from ampteach.training.scenes import SCENE_CLASSES, LargeScenes
-from ampteach.training.segmentation import evaluate_large
+from ampteach.cases.small import syncbn_ddp as small
+from ampteach.training.networks.architectures import resnet34_segmenter
+from ampteach.training.networks.models import seeded
+from ampteach.training.tasks.scenes import SCENE_CLASSES, LargeScenes
+from ampteach.training.tasks.segmentation import evaluate_large
 
 
 def _model(s: Settings, seed: int) -> nn.Module:

@@ -1,1 +1,1 @@
-"""The lessons' exercises. A file named after a lesson holds its checkers, hints and solutions."""
+"""`check`, and the code that the checkers share. The exercises themselves are in `by_lesson`."""

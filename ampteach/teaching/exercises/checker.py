@@ -6,7 +6,7 @@ import torch
 
 from ampteach.errors import unknown
 from ampteach.precision.device import choose_device
-from ampteach.teaching.exercises import (
+from ampteach.teaching.exercises.by_lesson import (
     attention,
     batchnorm_nan,
     bf16,

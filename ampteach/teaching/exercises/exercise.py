@@ -14,7 +14,7 @@ import torch
 from ampteach.precision.conditions import conditions
 from ampteach.precision.emulation import emulate_cuda
 from ampteach.teaching.exercises.judging import Mistake, need
-from ampteach.training.models import seeded
+from ampteach.training.networks.models import seeded
 
 
 @dataclass(frozen=True, repr=False)

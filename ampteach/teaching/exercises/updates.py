@@ -23,7 +23,7 @@ from ampteach.teaching.exercises.judging import (
     need_fp16,
     same,
 )
-from ampteach.training.data import Batch
+from ampteach.training.tasks.data import Batch
 
 Loss = Callable[[nn.Module, list[Batch]], Tensor]
 

@@ -1,0 +1,1 @@
+"""One file for each lesson, with the checkers, hints and solutions of its exercises."""

@@ -1,0 +1,1 @@
+"""The interactive parts: `explore`, the number explorer, and the controls that they use."""

@@ -1,0 +1,1 @@
+"""Two real ranks of `torch.distributed`, and BatchNorm over the batches of both."""

@@ -1,0 +1,1 @@
+"""The small and the full-size networks, their layers, and their pre-trained weights."""
