@@ -5,7 +5,7 @@ from ampteach.cases.small.underflow import first_gradients, held_out_loss, new_m
 from ampteach.precision.inspection import DtypeTrace, count_rules, rules_side_by_side
 from ampteach.teaching.display.curves import plot_runs
 from ampteach.teaching.display.magnitudes import plot_histograms
-from ampteach.teaching.display.tables import Table, run_table
+from ampteach.teaching.display.tables import Table
 from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.figures.costs import plot_costs
 from ampteach.teaching.notebook.lesson import controls, start
@@ -39,7 +39,6 @@ __all__ = [
     "plot_runs",
     "recorded",
     "rules_side_by_side",
-    "run_table",
     "start",
     "tinted_batches",
     "title",

@@ -6,7 +6,7 @@ from ampteach.teaching.display.curves import plot_runs
 from ampteach.teaching.display.tables import Table, run_table
 from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.figures.fp8 import plot_gradients, plot_lost, plot_spike, plot_values
-from ampteach.teaching.notebook.decoder import show_decoder, start
+from ampteach.teaching.notebook.decoder import start
 from ampteach.teaching.notebook.lesson import controls
 from ampteach.teaching.notebook.recorded import recorded
 from ampteach.teaching.notebook.statements import expect, title
@@ -36,7 +36,6 @@ __all__ = [
     "recorded",
     "run_table",
     "share_lost",
-    "show_decoder",
     "start",
     "title",
     "token_loss",

@@ -11,7 +11,6 @@ from ampteach.teaching.notebook.recorded import recorded
 from ampteach.teaching.notebook.statements import expect, title
 from ampteach.training.record import Run, all_finite
 from ampteach.training.tasks.data import fashion_batches
-from ampteach.training.tasks.evaluate import evaluate
 
 __all__ = [
     "Run",
@@ -20,7 +19,6 @@ __all__ = [
     "check",
     "contrastive_loss",
     "controls",
-    "evaluate",
     "expect",
     "fashion_batches",
     "new_model",

@@ -5,7 +5,7 @@ from ampteach.teaching.exercises.checker import check
 from ampteach.teaching.figures.gains import beside_recorded, plot_products, plot_steps
 from ampteach.teaching.figures.memory import explore_memory, plot_memory
 from ampteach.teaching.figures.schedule import plot_logs, plot_warm_up
-from ampteach.teaching.notebook.decoder import show_decoder, start
+from ampteach.teaching.notebook.decoder import start
 from ampteach.teaching.notebook.statements import expect, title
 from ampteach.training.measurements.gains import count_calls, recorded_gains
 from ampteach.training.measurements.memory import resnet_memory
@@ -27,7 +27,6 @@ __all__ = [
     "plot_warm_up",
     "recorded_gains",
     "resnet_memory",
-    "show_decoder",
     "start",
     "title",
     "token_loss",
