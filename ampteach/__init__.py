@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ampteach.cases.runner import run
     from ampteach.comparing import Comparison, compare
     from ampteach.diagnose.bisect.entry import bisect
-    from ampteach.diagnose.bisect.result import Bisection
+    from ampteach.diagnose.bisect.reporting.result import Bisection
     from ampteach.diagnose.report import Finding, Report
     from ampteach.diagnose.session import FaultFound
     from ampteach.diagnose.watcher import watch
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Bisection": "ampteach.diagnose.bisect.result",
+    "Bisection": "ampteach.diagnose.bisect.reporting.result",
     "Comparison": "ampteach.comparing",
     "FaultFound": "ampteach.diagnose.session",
     "Finding": "ampteach.diagnose.report",

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import pytest
 
@@ -186,7 +187,9 @@ def test_ctrl_c_gives_what_is_known(tmp_path):
     """
     write(tmp_path, {"train.py": script})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command("bisect", "train.py"), cwd=tmp_path, **pipes) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    words = command("bisect", "train.py")
+    with subprocess.Popen(words, cwd=tmp_path, preexec_fn=heed, **pipes) as process:
         assert any("fp32: passes" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert "interrupted" in process.stdout.read() and process.wait() == 130

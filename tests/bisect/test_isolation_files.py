@@ -225,7 +225,7 @@ def test_a_swallowed_refusal_names_the_writer_the_line_and_the_path(scratch):
         execute("try:\n  save(1, path)\nexcept Exception: pass", save=torch.save, path=path)
     scratch.renew()
     assert f"torch.save() at train.py:2 tried to write to {path}" in guard.refusal
-    assert f"allow_write=['{scratch.folder}']" in guard.refusal
+    assert f"allow_write=['{path}']" in guard.refusal
 
 
 def test_what_changes_nothing_is_not_refused(scratch):

@@ -12,9 +12,9 @@ import torch
 from ampteach.diagnose import program
 from ampteach.diagnose.bisect.entry import TIME_LIMIT, inquire, symptom_of
 from ampteach.diagnose.bisect.isolation import Scratch
+from ampteach.diagnose.bisect.reporting.verdicts import ONE_RANK
 from ampteach.diagnose.bisect.running.subjects import Script
 from ampteach.diagnose.bisect.runs import Limits
-from ampteach.diagnose.bisect.verdicts import ONE_RANK
 from ampteach.diagnose.outlet import say
 from ampteach.errors import UsageError
 from ampteach.outputs import PATCH_HEADER, write_output
@@ -31,8 +31,8 @@ def bisect_command(args: argparse.Namespace) -> int:
     limits = Limits(TIME_LIMIT if args.time_limit is None else args.time_limit, args.run_limit)
     with Scratch(Path.cwd(), args.allow_write) as scratch:
         script = Script(args.script, args.arguments, args.module, args.emulate_cuda, scratch)
-        inquiry = inquire(script, symptom, limits, partial(say, stream=sys.stderr))
-    result = inquiry.result
+        show = partial(say, stream=sys.stderr)
+        result, was_interrupted = inquire(script, symptom, limits, show)
     result.emulated = args.emulate_cuda and not torch.cuda.is_available()
     say(f"\n{result}", sys.stdout)
     if args.json is not None:
@@ -41,4 +41,4 @@ def bisect_command(args: argparse.Namespace) -> int:
         write_output(args.patch, PATCH_HEADER + result.patch)
     elif args.patch is not None:
         say(f"There is no patch, so {args.patch} was not written.", sys.stderr)
-    return 130 if inquiry.was_interrupted else int(result.verdict == "unclear")
+    return 130 if was_interrupted else int(result.verdict == "unclear")

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ampteach.diagnose.bisect.inquiry import Inquiry
+from ampteach.diagnose.bisect.inquiry import conduct
 from ampteach.diagnose.bisect.isolation import Scratch, out_of_reach
-from ampteach.diagnose.bisect.result import Bisection
+from ampteach.diagnose.bisect.reporting.result import Bisection
 from ampteach.diagnose.bisect.running._torch_private import import_what_every_run_needs
 from ampteach.diagnose.bisect.running.subjects import Function, Subject
 from ampteach.diagnose.bisect.runs import Limits, Runs
@@ -46,7 +46,7 @@ def bisect(
     allowed = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
     with Scratch(Path.cwd(), [Path(path) for path in allowed]) as scratch:
         show = partial(say, stream=sys.stdout) if progress else lambda text: None
-        result = inquire(Function(run, scratch), symptom, limits, show).result
+        result = inquire(Function(run, scratch), symptom, limits, show)[0]
     result.emulated = is_redirected()
     return result
 
@@ -59,13 +59,11 @@ def symptom_of(metric: str | None, below: float | None, above: float | None) -> 
 
 def inquire(
     subject: Subject, symptom: Symptom, limits: Limits, show: Callable[[str], object]
-) -> Inquiry:
+) -> tuple[Bisection, bool]:
     reach = out_of_reach(subject.in_own_process)
     show(f"Each run works in a scratch copy of this folder. {reach}")
     import_what_every_run_needs()
-    inquiry = Inquiry(Runs(subject, symptom, limits, show))
-    inquiry.conduct()
-    return inquiry
+    return conduct(Runs(subject, symptom, limits, show))
 
 
 def _check_function(run: Any) -> None:

@@ -2,16 +2,15 @@
 
 import re
 
-from ampteach.diagnose.bisect import answer, locations
-from ampteach.diagnose.bisect.controls import FP32, NO_SCALER, OTHER_SCALE
 from ampteach.diagnose.bisect.patching.edits import Edit, Island, Kept
 from ampteach.diagnose.bisect.patching.source import Sources
-from ampteach.diagnose.bisect.result import Bisection, Line
+from ampteach.diagnose.bisect.reporting import answer, locations
+from ampteach.diagnose.bisect.reporting.result import FP32, NO_SCALER, OTHER_SCALE, Bisection, Line
 from ampteach.diagnose.bisect.running.failure import HANG, Failure
 from ampteach.diagnose.bisect.running.history import History
 from ampteach.diagnose.bisect.running.trial import Outcome
 from ampteach.diagnose.bisect.runs import Limits
-from ampteach.diagnose.bisect.search import MOST_LINES
+from ampteach.diagnose.bisect.searching.search import MOST_LINES
 
 ONE_RANK = (
     "bisect runs one process. Run the script as a single rank: RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 "

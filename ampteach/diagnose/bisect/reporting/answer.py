@@ -3,7 +3,6 @@
 import textwrap
 from pathlib import Path
 
-from ampteach.diagnose.bisect import locations
 from ampteach.diagnose.bisect.patching.editor import unified_diff
 from ampteach.diagnose.bisect.patching.edits import (
     Edit,
@@ -15,8 +14,9 @@ from ampteach.diagnose.bisect.patching.edits import (
 )
 from ampteach.diagnose.bisect.patching.loading import Files
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
-from ampteach.diagnose.bisect.result import Line
-from ampteach.diagnose.bisect.search import Cure
+from ampteach.diagnose.bisect.reporting import locations
+from ampteach.diagnose.bisect.reporting.result import Line
+from ampteach.diagnose.bisect.searching.search import Cure
 from ampteach.diagnose.report import Finding
 
 # These are about how weights are stored, which a line far from the finding's own has decided.

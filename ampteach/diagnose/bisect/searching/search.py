@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from ampteach.diagnose.bisect.locations import cell_number, name_of
 from ampteach.diagnose.bisect.patching.edits import (
     Block,
     Cast,
@@ -21,10 +20,11 @@ from ampteach.diagnose.bisect.patching.edits import (
     place_of,
 )
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
-from ampteach.diagnose.bisect.places import Places
+from ampteach.diagnose.bisect.reporting.locations import cell_number, name_of
 from ampteach.diagnose.bisect.running.survey import Asked, named
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs
+from ampteach.diagnose.bisect.searching.places import Places
 from ampteach.diagnose.experiment.shrink import shrink
 from ampteach.fixes.fp32.nested import HALF
 

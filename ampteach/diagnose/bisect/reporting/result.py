@@ -4,10 +4,13 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ampteach.diagnose.bisect import display
+from ampteach.diagnose.bisect.reporting import display
 from ampteach.diagnose.report import Finding
 
 FORMAT_VERSION = 1
+# The keys of `controls`, besides "bf16" and "fp16".
+FP32, FP32_WITHOUT_SCALER = "fp32", "fp32 and no scaler"
+NO_SCALER, OTHER_SCALE, NO_CACHE = "no scaler", "another loss scale", "no weight cache"
 
 
 @dataclass

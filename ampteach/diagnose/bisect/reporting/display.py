@@ -4,7 +4,7 @@ import textwrap
 from html import escape
 from typing import Any
 
-from ampteach.diagnose.bisect.locations import name_of
+from ampteach.diagnose.bisect.reporting.locations import name_of
 from ampteach.diagnose.report.text import WIDTH
 
 PAGE = WIDTH + 9  # with the column of names

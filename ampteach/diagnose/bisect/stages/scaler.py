@@ -1,0 +1,71 @@
+"""Whether the fault lies in how the loop uses its GradScaler. fp32 can hide such a fault."""
+
+import math
+
+import torch
+
+from ampteach.diagnose.bisect.reporting import verdicts
+from ampteach.diagnose.bisect.reporting.result import (
+    FP32,
+    FP32_WITHOUT_SCALER,
+    NO_SCALER,
+    OTHER_SCALE,
+)
+from ampteach.diagnose.bisect.running.history import History
+from ampteach.diagnose.bisect.running.trial import Outcome, Trial
+from ampteach.diagnose.bisect.stages.evidence import Evidence
+from ampteach.diagnose.experiment.changes import Change
+
+LESSON = "01_floats_and_scaling"
+SCALE_FACTOR = 2.0**8
+SAME_GRADIENT = 0.005  # a power of two changes no digit; this allows for a GPU's order of sums
+SCALER_KINDS = frozenset(
+    {
+        *("clipped_before_unscale", "kept_scale", "lost_scale", "never_unscaled"),
+        *("scaler_misuse", "scaler_rebuilt", "stale_gradient", "unscaled_twice"),
+        *("plain_step", "schedule_on_skips"),
+    }
+)
+
+
+def blames_scaler(evidence: Evidence, baseline: Outcome) -> bool:
+    if not baseline.history.scales:
+        return False
+    passed, scale = evidence.result.controls, other_scale(baseline.history)
+    misuse = next((f for f in evidence.findings[:1] if f.kind in SCALER_KINDS), None)
+    if not (passed[FP32] or passed[NO_SCALER]):
+        evidence.control(FP32_WITHOUT_SCALER, Trial(Change(torch.float32, scaler=False)))
+    without = passed[NO_SCALER] or passed.get(FP32_WITHOUT_SCALER, False)
+    ratio = None
+    if without or (misuse and passed[FP32]):
+        trial = Trial(Change(torch.float32, first_scale=scale))
+        other = evidence.runs.run(f"fp32 at {OTHER_SCALE}", trial)
+        ratio = ratio_of_gradients(evidence.controls[FP32].history, other.history)
+    # Each of these signs can have another cause, so it takes two.
+    signs = [without, passed[OTHER_SCALE], misuse is not None]
+    if not (ratio or (without and not passed[FP32]) or sum(signs) >= 2):
+        return False
+    evidence.confirm(None)
+    evidence.say("scaler", verdicts.scaler(evidence.noun, passed, baseline.history, scale, ratio))
+    evidence.explain_by(misuse, LESSON)
+    return True
+
+
+def other_scale(history: History) -> float:
+    """Low enough that no step is skipped at the start, but not below 1. Higher, if it is low."""
+    first, lowest = history.scales[0], min(history.scales)
+    if first <= 1 or (first <= SCALE_FACTOR and not history.skipped):
+        return first * SCALE_FACTOR
+    return max(min(first / SCALE_FACTOR, lowest / 2), 1)
+
+
+def ratio_of_gradients(one: History, other: History) -> float | None:
+    """For fp32 runs at two scales: the norms' ratio, where applied gradients differ the most."""
+    if one.losses[:1] != other.losses[:1] or one.skipped != other.skipped:
+        return None  # they differ for another reason
+    for first, second in zip(one.gradients, other.gradients, strict=False):
+        pairs = zip(first, second, strict=False)
+        ratios = [max(pair) / min(pair) for pair in pairs if 0 < min(pair) <= max(pair) < math.inf]
+        if (ratio := max(ratios, default=1)) > 1 + SAME_GRADIENT:
+            return ratio
+    return None
