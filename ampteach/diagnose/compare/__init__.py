@@ -25,6 +25,7 @@ from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core.tensors import HALF, NAMES
 from ampteach.diagnose.rerun.distance import ORDINARY
 from ampteach.errors import UsageError
+from ampteach.precision.emulation import is_emulating
 
 _SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0)  # tried in turn, as a GradScaler backs off
 
@@ -165,6 +166,7 @@ def _gaps(
     other = "".join(NAMES[kind] for kind in whole.narrow_dtypes - {trial.dtype})
     stored = [*trial.model.parameters(), *trial.model.buffers()]
     left_out, skipped = ", ".join(reference.left_out), ", ".join(sorted(whole.shadows.unfollowed))
+    on_cpu = trial.device.type == "cpu"
     gaps = {
         "Other inputs, and whether an error of this size matters for your task.": True,
         f"What holds no number that can be measured: {left_out}.": left_out,
@@ -183,7 +185,10 @@ def _gaps(
             trial.autocast and not asked.autocast
         ),
         "A GPU: this ran on the CPU, whose autocast follows CUDA's rules only inside "
-        "ampteach.emulate_cuda().": trial.device.type == "cpu",
+        "ampteach.emulate_cuda().": on_cpu and not is_emulating(),
+        "A GPU: this ran on the CPU, with CUDA's autocast rules emulated.": (
+            on_cpu and is_emulating()
+        ),
         f"What happens inside {skipped}: that error counts in the total, but is not attributed to "
         "any layer.": skipped,
     }
