@@ -70,10 +70,21 @@ def _parser() -> argparse.ArgumentParser:
     watch = commands.add_parser(
         "watch",
         help="run a training script unchanged, and say why it fails",
-        epilog="Everything after SCRIPT goes to the script. The exit code is the script's own.",
+        epilog="Everything after SCRIPT goes to the script. Without --stop or --fail, the exit "
+        "code is the script's own.",
     )
     watch.add_argument("--level", choices=("full", "light"), default="full")
     watch.add_argument("--stop", action="store_true", help="stop at the first finding, with code 1")
+    watch.add_argument(
+        "--fail", action="store_true", help="run to the end, then exit with 1 on a finding"
+    )
+    watch.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="count this kind as no finding, also for --stop; can be repeated",
+    )
     watch.add_argument("--json", type=Path, metavar="FILE", help="keep the report there too")
     watch.add_argument(
         "--save-to", type=Path, metavar="FOLDER", help="keep the first damaged step's inputs there"
@@ -145,7 +156,8 @@ def _watch(args: argparse.Namespace) -> int:
     from ampteach.diagnose.watcher import Options
 
     save_to = args.save_to and args.save_to.absolute()
-    options = Options(args.level, args.stop, save_to, args.emulate_cuda)
+    ignore = tuple(args.ignore)
+    options = Options(args.level, args.stop, save_to, args.emulate_cuda, args.fail, ignore)
     return watch_script(args.script, args.arguments, options, args.json, args.module)
 
 

@@ -4,8 +4,10 @@ import builtins
 import importlib.util
 import os
 import pkgutil
+import shlex
 import sys
 import traceback
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -29,9 +31,15 @@ def watch_script(
     stdout, outlet = sys.stdout, Outlet(echo=True, json=json and json.absolute())
     processes = _join_torchrun(outlet)
     rank = int(os.environ["RANK"]) if processes > 1 else None
-    watcher = Watcher([], [], options, outlet=outlet, rank=rank)
+    # The arguments stay out of the report, as they may hold a token.
+    words = ["--emulate-cuda"] * options.emulate_cuda + ["-m"] * module + [target]
+    script = shlex.join(words) + " ARGS  # your script's own arguments" * bool(arguments)
+    own_options = replace(options, fail=False, script=script)  # the merged report decides
+    watcher, process = Watcher([], [], own_options, outlet=outlet, rank=rank), os.getpid()
     with options.emulation():
         code = _run(watcher, target, arguments, module)
+    if os.getpid() != process:  # the script has forked, and this is the child
+        return code
 
     report = watcher.report()
     try:
@@ -46,7 +54,8 @@ def watch_script(
         outlet.finish(merged)
     if last:
         outlet.remove_folder()
-    return code
+    gated = last and (options.fail or options.stop)
+    return code or int(gated and any(one.findings for one in reports))
 
 
 def _join_torchrun(outlet: Outlet) -> int:

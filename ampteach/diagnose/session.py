@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,13 +40,15 @@ _PASSING += (events.Scaled, events.Differentiated)
 
 
 class FaultFound(RuntimeError):
-    """Raised at the first finding by `watch(..., stop=True)`."""
+    """`watch` raises it at the first finding with `stop=True`, and at its end with `fail=True`."""
 
 
 class Session:
-    def __init__(self, full: bool, stop: bool, save_to: Path | None = None) -> None:
+    def __init__(
+        self, full: bool, stop: bool, save_to: Path | None = None, ignore: Collection[str] = ()
+    ) -> None:
         self.run = run = Run(full, save_to)
-        self.ledger = Ledger(run)
+        self.ledger = Ledger(run, ignore)
         self.between_graphs = False
         self.on_finding: Callable[[Finding], object] = lambda finding: None
         self.on_step: Callable[[], object] = lambda: None
@@ -137,11 +139,13 @@ class Session:
 
     # What the watcher calls
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None) -> Summary:
         with self._lock:
             self._guarded(lambda: self.handle(new_event(self.run, events.End, error=error)))
             self._guarded(self._catch_up)
+            summary = self.summary()
             self._announce()
+        return summary
 
     def summary(self) -> Summary:
         """Bring the ledger up to date, and ask each check for the rest of a report."""
@@ -151,6 +155,8 @@ class Session:
                 self._guarded(self._catch_up)
                 for check in self.checks:
                     self._guarded(partial(check.sum_up, summary))
+            for fault in summary.faults:
+                self.ledger.add(fault, fault.when)
         return summary
 
     # Readings
@@ -340,7 +346,8 @@ class Session:
             try:
                 self.switch.without_tracer(partial(self.on_finding, finding))
             except Exception as error:
-                self.run.note(f"on_finding failed with {error!r}.")
+                # Its text stays out of the report: a logger's error may hold a URL with a token.
+                self.run.note(f"on_finding failed with {type(error).__name__}.")
         if self._step_is_over:
             self._step_is_over = False
             self._guarded(self.on_step)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from ampteach.diagnose.capture.models import ModelHooks
 from ampteach.diagnose.capture.patches import Patches
 from ampteach.diagnose.capture.steps import StepHooks
+from ampteach.diagnose.core.faults import KINDS
 from ampteach.diagnose.outlet import Outlet, say
 from ampteach.diagnose.report import Finding, Report
 from ampteach.diagnose.session import FaultFound, Session
@@ -38,6 +39,14 @@ class Options:
     stop: bool = False
     save_to: Path | None = None
     emulate_cuda: bool = False
+    fail: bool = False
+    ignore: tuple[str, ...] = ()
+    script: str | None = None  # as `ampteach bisect` would be given it
+
+    def __post_init__(self) -> None:
+        for kind in self.ignore:
+            if not isinstance(kind, str) or kind not in KINDS:
+                raise unknown("kind of finding", kind, sorted(KINDS))
 
     def emulation(self) -> AbstractContextManager[None]:
         """What the command line runs a script in, and each of its workers."""
@@ -51,6 +60,8 @@ def watch(
     *more_optimizers: Optimizer,
     level: str = "full",
     stop: bool = False,
+    fail: bool = False,
+    ignore: str | Iterable[str] = (),
     on_finding: Callable[[Finding], object] | None = None,
     save_to: str | os.PathLike[str] | None = None,
 ) -> "Watcher":
@@ -58,9 +69,10 @@ def watch(
 
     Without `model` or `optimizer`, those that the loop uses are found as it runs. The "full" level
     looks at every operator. "light", for long runs, checks once a step, and looks closer for a few
-    steps after it sees damage. With `stop`, the first finding raises a RuntimeError. `on_finding`
-    is called with each new finding. The folder `save_to` gets the inputs and the random state of
-    the first damaged step.
+    steps after it sees damage. With `stop`, the first finding raises FaultFound. With `fail`, the
+    loop runs to its end, and leaving the block raises it. The kinds in `ignore` count as no
+    finding. `on_finding` is called with each new finding. The folder `save_to` gets the inputs and
+    the random state of the first damaged step.
     """
     if level not in LEVELS:
         raise unknown("level", level, LEVELS)
@@ -68,13 +80,17 @@ def watch(
         raise UsageError(f"on_finding must be a function, got {type(on_finding).__name__}")
     if not isinstance(save_to, str | os.PathLike | None):
         raise UsageError(f"save_to must be the path of a folder, got {type(save_to).__name__}")
+    if not isinstance(ignore, Iterable):
+        raise UsageError(f"ignore must be a kind or a list of kinds, got {type(ignore).__name__}")
     folder = None if save_to is None else Path(save_to).absolute()
     if folder is not None:
         check_folder(folder)
     models = _listed(model, nn.Module, "model")
     optimizers = _listed(optimizer, Optimizer, "optimizer")
     optimizers += _listed(more_optimizers, Optimizer, "optimizer")
-    return Watcher(models, optimizers, Options(level, stop, folder), on_finding)
+    kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    options = Options(level, stop, folder, fail=fail or stop, ignore=kinds)
+    return Watcher(models, optimizers, options, on_finding)
 
 
 def _listed(given: Any, kind: type[T], name: str) -> list[T]:
@@ -127,8 +143,9 @@ class Watcher:
 
     def _hook(self) -> None:
         options = self._options
-        self._session = session = Session(options.level == "full", options.stop, options.save_to)
-        session.run.rank = self._rank
+        full = options.level == "full"
+        self._session = session = Session(full, options.stop, options.save_to, options.ignore)
+        session.run.rank, session.run.script = self._rank, options.script
         session.on_finding, session.on_step = self._announce, self._after_step
         self._patches = patches = Patches(session)
         StepHooks(session, patches, self._optimizers)
@@ -146,9 +163,10 @@ class Watcher:
             raise
         if self._session is None:  # it has given way, or this is a forked child
             return
-        self._session.end(None if isinstance(error, FaultFound) else error)
+        summary = self._session.end(None if isinstance(error, FaultFound) else error)
         ended = error is not None and not isinstance(error, FaultFound | SystemExit)
-        own = replace(self._own_report(), ended_by=type(error).__name__ if ended else None)
+        own = self._session.ledger.report(summary)
+        own.ended_by = type(error).__name__ if ended else None
         self._final = replace(self._with_workers(own), running=False)
         if self._has_workers:
             self._outlet.remove_folder()
@@ -156,6 +174,9 @@ class Watcher:
                 if finding not in own.findings:
                     self._on_finding(finding)  # type: ignore[misc]
         self._session, self._patches, self._models, self._optimizers = None, None, [], []
+        succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        if self._options.fail and self._final.findings and succeeded:
+            raise FaultFound(str(self._final))
 
     def _unhook(self) -> None:
         global _running
@@ -207,7 +228,8 @@ class Watcher:
 
 def _in_worker(options: Options, outlet: Outlet, fn: Any, index: int, *args: Any) -> Any:
     """What `mp.spawn` runs instead of the reader's function."""
-    watcher = Watcher([], [], options, outlet=outlet, rank=index)
+    # The parent fails on the merged report. A worker that did would end the others early.
+    watcher = Watcher([], [], replace(options, fail=False), outlet=outlet, rank=index)
     watcher.gives_way = True
     try:
         with options.emulation(), watcher:

@@ -28,13 +28,14 @@ def test_on_finding_is_called_once_and_during_the_loop(level, lateness):
 
 def test_a_failing_callback_does_not_end_the_loop():
     def log(finding):
-        raise OSError("disk full")
+        raise OSError("could not post to /hooks?token=made-up")
 
     model, optimizer, step = loops.FAULTY["every_label_ignored"].build(False)
     with ampteach.watch(model, optimizer, on_finding=log) as watcher:
         for i in range(6):
             step(i)
-    assert watcher.report().attempted == 6 and "disk full" in str(watcher.report())
+    saved = watcher.report().to_json()
+    assert watcher.report().attempted == 6 and "OSError" in saved and "token" not in saved
 
 
 def network(device="cpu"):

@@ -33,6 +33,7 @@ class Kind:
     only_once: bool = False  # one finding in all, rather than one for each line
     effect_of: tuple[str, ...] = ()  # it is left out after a finding of one of these kinds
     always_last: bool = False  # it is an effect of the others, whenever it began
+    running_count: bool = False  # its cause gives counts, so the latest one stands
 
     def __post_init__(self) -> None:
         if KINDS.setdefault(self.name, self) is not self:

@@ -36,6 +36,7 @@ class Run:
         self.close = True  # whether this step gets the slower checks
         self.attempted = self.applied = 0
         self.rank: int | None = None
+        self.script: str | None = None  # what follows `ampteach watch`, if that runs the loop
         self.framework: str | None = None  # "trainer", "lightning" or "accelerate"
         self.locator, self.meter, self.coverage = Locator(), Meter(), Coverage()
         self.optimizers: WeakKeyDictionary[Optimizer, OptimizerRecord] = WeakKeyDictionary()

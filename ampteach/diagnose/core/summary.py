@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.tensors import NAMES
 
 USABLE, NOT_SEEN = "usable", "not seen"
@@ -33,6 +34,9 @@ class Summary:
     )
     headroom: list[Headroom] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)  # that show only when the state is read
+    observations: list[Fault] = field(default_factory=list)  # what sound code can also show
+    caveats: list[str] = field(default_factory=list)  # why "no finding" would say too much
     saved: str | None = None  # the file of the first damaged step
     replay: str | None = None  # code that runs it again
 

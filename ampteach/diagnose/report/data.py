@@ -1,42 +1,21 @@
-"""A report as data. docs/watch.md describes the format."""
+"""`Finding` and `Report`: their fields, joined with their text, HTML and JSON."""
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 
 from ampteach.diagnose.core.summary import Headroom
 from ampteach.diagnose.report import html, text
 from ampteach.diagnose.report import merge as merging
+from ampteach.diagnose.report.fields import LISTS, FindingFields, ReportFields, Updates
 from ampteach.errors import UsageError
 
 FORMAT_VERSION = 1
 
 
-@dataclass
-class Finding:
+class Finding(FindingFields):
     """One fault, at the place where it was born."""
-
-    kind: str
-    step: int
-    phase: str
-    module: str | None
-    op: str | None
-    file: str | None
-    line: int | None
-    cause: str
-    fix: str
-    lesson: str
-    source: str = ""
-    library: str | None = None
-    operands: list[str] = field(default_factory=list)
-    damage: list[str] = field(default_factory=list)
-    count: int = 1
-    rank: int | None = None
-    cell: int | None = None  # the execution count of the notebook cell that `file` stands for
-    micro_batch: int | None = None  # within its step, if gradients are accumulated
-    batch: int | None = None  # the same, counted from the start of the watch
-    also_on: list[int] = field(default_factory=list)  # other ranks, in a merged report
 
     def __str__(self) -> str:
         return text.of_finding(self)
@@ -45,38 +24,8 @@ class Finding:
         return html.of_finding(self)
 
 
-@dataclass
-class Updates:
-    """Of one optimizer."""
-
-    optimizer: str
-    attempted: int = 0
-    applied: int = 0
-
-
-@dataclass(repr=False)
-class Report:
+class Report(ReportFields[Finding]):
     """`findings` come most important first. `state` says what is usable; `headroom` is by layer."""
-
-    findings: list[Finding]
-    attempted: int
-    applied: int
-    state: dict[str, str]
-    headroom: list[Headroom]
-    not_checked: list[str]
-    level: str
-    rank: int | None = None
-    ended_by: str | None = None
-    caveat: str | None = None  # why "no finding" would mean nothing here
-    updates: list[Updates] = field(default_factory=list)
-    ranks: list[int] = field(default_factory=list)  # those of a merged report
-    running: bool = False  # written to a file while the loop was still going
-    saved: str | None = None  # the file of the first damaged step
-    replay: str | None = None  # code that runs that step again
-    emulated: bool = False  # "cuda" meant the CPU
-
-    def all_ranks(self) -> list[int]:
-        return self.ranks or ([] if self.rank is None else [self.rank])
 
     def __repr__(self) -> str:
         return text.of_report(self)
@@ -105,7 +54,8 @@ class Report:
         try:
             content = json.loads(text)
             if (found := content.pop("format_version")) == FORMAT_VERSION:
-                content["findings"] = [Finding(**finding) for finding in content["findings"]]
+                for name in content.keys() & LISTS:
+                    content[name] = [Finding(**finding) for finding in content[name]]
                 content["headroom"] = [Headroom(**layer) for layer in content["headroom"]]
                 content["updates"] = [Updates(**row) for row in content.get("updates", [])]
                 return cls(**content)

@@ -1,27 +1,34 @@
 """A report as HTML. Everything that comes from the reader's program is escaped."""
 
 import math
+import os
 from html import escape
-from typing import TYPE_CHECKING
+from typing import Any
+from urllib.parse import quote
 
 from ampteach.diagnose.core.summary import Headroom
 from ampteach.diagnose.report import text
-
-if TYPE_CHECKING:
-    from ampteach.diagnose.report.data import Finding, Report
+from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
 BAR_OCTAVES = 16  # the bar is full at the dtype's largest number, and empty 2^16 times below it
 YELLOW_FROM, RED_FROM = 12, 15  # octaves: a sixteenth and a half of that number
 
 
-def of_finding(finding: "Finding") -> str:
-    rows = {name: escape(value) for name, value in text.rows(finding).items()}
-    for name in rows.keys() & {"code", "fix"}:
+def of_finding(finding: FindingFields) -> str:
+    return _block(text.heading(finding), text.rows(finding))
+
+
+def _block(title: str, named: dict[str, str]) -> str:
+    rows = {name: escape(value) for name, value in named.items()}
+    for name in rows.keys() & text.CODE_ROWS:
         rows[name] = _code(rows[name])
-    return f"<p><b>{escape(text.heading(finding))}</b></p>{_table(rows)}"
+    # A link can only lead to a lesson in the reader's own folder, where `ampteach lab` puts them.
+    if os.path.isfile(notebook := named.get("lesson", "").partition(" ")[0]):
+        rows["lesson"] = f'<a href="{quote(notebook, safe="")}">{escape(notebook)}</a>'
+    return f"<p><b>{escape(title)}</b></p>{_table(rows)}"
 
 
-def of_report(report: "Report") -> str:
+def of_report(report: ReportFields[Any]) -> str:
     bars = {layer.module: _bar(layer) for layer in report.headroom[: text.SHOWN_LAYERS]}
     folded = {text.REPLAY_TITLE: _code(escape(report.replay))} if report.replay else {}
     if bars:
@@ -29,7 +36,9 @@ def of_report(report: "Report") -> str:
     folded["Not checked"] = _items(report.not_checked)
     return (
         f"<p><b>{escape(text.headline(report))}</b></p>"
-        + "".join(map(of_finding, report.findings))
+        + "".join(_block(*one) for one in text.numbered(report.findings))
+        + (f"<p><b>{text.OBSERVATIONS_TITLE}</b></p>" if report.observations else "")
+        + "".join(_block(*one) for one in text.numbered(report.observations, observed=True))
         + _items(text.of_state(report))
         + "".join(f"<details><summary>{k}</summary>{v}</details>" for k, v in folded.items())
     )
@@ -52,7 +61,7 @@ def _items(lines: list[str]) -> str:
 
 def _table(rows: dict[str, str]) -> str:
     """Names are text, and values are HTML."""
-    look = 'style="text-align:left;vertical-align:top"'
+    look = 'style="text-align:left;vertical-align:top;padding:0.2em 1em 0.2em 0"'
     cells = (f"<th {look}>{escape(name)}</th><td {look}>{v}</td>" for name, v in rows.items())
     body = "".join(f"<tr>{row}</tr>" for row in cells)
     return f'<table style="margin-left:0">{body}</table>'

@@ -1,6 +1,7 @@
 """The findings of one watch. Only the ledger merges faults and hides their effects."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -10,11 +11,22 @@ from ampteach.diagnose.core.faults import KINDS, OUTPUT, Fault, Moment
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import Summary
-from ampteach.diagnose.report.data import Finding, Report, Updates
+from ampteach.diagnose.report.data import Finding, Report
+from ampteach.diagnose.report.fields import Updates
 from ampteach.diagnose.report.findings import finding_of
 from ampteach.diagnose.report.merge import importance
 
 MOST_FINDINGS = MOST_OPTIMIZERS = 20
+_BISECT_SCRIPT = (
+    "# If the result is bad, let the script fail on it, or add --metric. This then decides\n"
+    "# whether 16 bits are the cause:\n"
+    "ampteach bisect {}"
+)
+_BISECT_FUNCTION = (
+    "# If the result is bad, this decides whether 16 bits are the cause. run() trains from\n"
+    "# scratch, and returns False on a bad result. For a script: ampteach bisect SCRIPT\n"
+    "ampteach.bisect(run)"
+)
 
 
 @dataclass
@@ -33,8 +45,8 @@ def _key(fault: Fault) -> tuple[object, ...]:
 
 
 class Ledger:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, ignore: Collection[str] = ()) -> None:
+        self.run, self._ignore = run, ignore
         self.accumulates = False  # whether an update has had more than one backward pass
         self._entries: dict[tuple[object, ...], _Entry] = {}
         self._new: list[_Entry] = []
@@ -42,26 +54,33 @@ class Ledger:
         self._updates_of: WeakKeyDictionary[OptimizerRecord, Updates] = WeakKeyDictionary()
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return any(key[0] not in self._ignore for key in self._entries)
 
     def add(self, fault: Fault, seen: Moment) -> None:
         if self.run.stage is Stage.DAMAGED and fault.phase != "loop":
             return  # once the weights are ruined, every number is noise
-        if any(key[0] in KINDS[fault.kind].effect_of for key in self._entries):
+        if self._is_effect(fault):
             return
         if (entry := self._entries.get(_key(fault))) is None:
-            if len(self._entries) == MOST_FINDINGS:
+            ignored = fault.kind in self._ignore  # those must not crowd out the others
+            if sum((key[0] in self._ignore) == ignored for key in self._entries) == MOST_FINDINGS:
                 self.run.note(f"Only the first {MOST_FINDINGS} findings were kept.")
                 return
             self.see_rank()
             self._drop_effects(fault)
             entry = self._entries[_key(fault)] = _Entry(fault, finding_of(fault).source, seen)
             self._new.append(entry)
+        if KINDS[fault.kind].running_count:
+            entry.fault = fault
+            return
         entry.steps += seen.step != entry.last_seen.step
         entry.passes += seen.forward_passes != entry.last_seen.forward_passes
         entry.last_seen = seen
         if fault.reached and fault.reached not in entry.damage:
             entry.damage.append(fault.reached)
+
+    def _is_effect(self, fault: Fault) -> bool:
+        return any(key[0] in KINDS[fault.kind].effect_of for key in self._entries)
 
     def _drop_effects(self, cause: Fault) -> None:
         """An effect may be noticed just before its cause."""
@@ -113,8 +132,22 @@ class Ledger:
             finding.micro_batch, finding.batch = fault.when.micro_batch, fault.when.backward_passes
         return finding
 
-    def findings(self) -> list[Finding]:
-        return sorted(map(self._finding, self._entries.values()), key=importance)
+    def findings(self, ignored: bool = False) -> list[Finding]:
+        entries = (e for key, e in self._entries.items() if (key[0] in self._ignore) == ignored)
+        return sorted(map(self._finding, entries), key=importance)
+
+    def _observations(self, faults: list[Fault]) -> list[Finding]:
+        """Those that no finding covers, each with the way to decide it in place of a fix."""
+        covered = {*self._ignore, *(key[0] for key in self._entries)}
+        script = self.run.script
+        decide = _BISECT_SCRIPT.format(script) if script else _BISECT_FUNCTION
+        observations = []
+        for fault in faults:
+            if fault.kind not in covered and not self._is_effect(fault):
+                observation = self._finding(_Entry(fault, finding_of(fault).source, fault.when))
+                observation.fix = f"{fault.fix}\n{decide}" if fault.fix else decide
+                observations.append(observation)
+        return sorted(observations, key=importance)[:MOST_FINDINGS]
 
     def take_new(self) -> list[Finding]:
         """Those that have been added since the last call."""
@@ -122,13 +155,17 @@ class Ledger:
             return []
         new, self._new = self._new, []
         kept = [entry for entry in new if self._entries.get(_key(entry.fault)) is entry]
-        return sorted(map(self._finding, kept), key=importance)
+        wanted = (entry for entry in kept if entry.fault.kind not in self._ignore)
+        return sorted(map(self._finding, wanted), key=importance)
 
     def report(self, summary: Summary) -> Report:
         run = self.run
         self.see_rank()
+        caveats = [run.coverage.caveat(traced=run.full), *([] if self else summary.caveats)]
         return Report(
             findings=self.findings(),
+            observations=self._observations(summary.observations),
+            ignored=self.findings(ignored=True),
             attempted=self.run.attempted,
             applied=run.applied,
             state=summary.state,
@@ -136,7 +173,7 @@ class Ledger:
             not_checked=[*self._limits(), *summary.not_checked, *run.notes],
             level="full" if run.full else "light",
             rank=run.rank,
-            caveat=run.coverage.caveat(traced=run.full),
+            caveat=" ".join(filter(None, caveats)) or None,
             updates=[replace(row) for row in self._updates],
             saved=summary.saved,
             replay=summary.replay,

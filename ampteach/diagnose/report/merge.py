@@ -2,25 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from ampteach.diagnose.core.coverage import NOTHING_WATCHED
 from ampteach.diagnose.core.faults import KINDS
 from ampteach.diagnose.core.summary import Headroom, severity
+from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
-if TYPE_CHECKING:
-    from ampteach.diagnose.report.data import Finding, Report
-
+R = TypeVar("R", bound=ReportFields[Any])
 _PHASES = ("input", "forward", "backward", "loop", "optimizer")
 
 
-def importance(finding: "Finding") -> tuple[object, ...]:
+def importance(finding: FindingFields) -> tuple[object, ...]:
     """Causes come before their effects: by step, and then by kind."""
     kind = KINDS.get(finding.kind)
     return bool(kind and kind.always_last), finding.step, kind.order if kind else 0
 
 
-def merge(reports: Sequence["Report"]) -> "Report":
+def merge(reports: Sequence[R]) -> R:
     # A process that only starts the workers has nothing to add.
     working = [r for r in reports if r.findings or r.caveat != NOTHING_WATCHED] or [reports[0]]
     working.sort(key=lambda report: report.rank or 0)
@@ -35,6 +34,8 @@ def merge(reports: Sequence["Report"]) -> "Report":
     return replace(
         furthest,
         findings=findings,
+        observations=_findings([one for report in working for one in report.observations]),
+        ignored=_findings([one for report in working for one in report.ignored]),
         state={
             part: max((r.state[part] for r in working), key=severity) for part in furthest.state
         },
@@ -50,19 +51,19 @@ def merge(reports: Sequence["Report"]) -> "Report":
     )
 
 
-def _earliness(finding: "Finding") -> tuple[int, bool, int]:
+def _earliness(finding: FindingFields) -> tuple[int, bool, int]:
     return finding.step, finding.kind == "untraced", _PHASES.index(finding.phase)
 
 
-def _is_echo(finding: "Finding", other: "Finding") -> bool:
+def _is_echo(finding: FindingFields, other: FindingFields) -> bool:
     """Whether `finding` only saw what came from `other`'s rank, in gradients or weights."""
     foreign = finding.kind == "untraced" and other.rank != finding.rank and bool(other.damage)
     at_that_time = finding.step <= other.step + 1 or other.count > 1
     return foreign and at_that_time and _earliness(other) < _earliness(finding)
 
 
-def _findings(findings: list["Finding"]) -> list["Finding"]:
-    merged: dict[tuple[object, ...], Finding] = {}
+def _findings(findings: list[FindingFields]) -> list[FindingFields]:
+    merged: dict[tuple[object, ...], FindingFields] = {}
     for finding in sorted(findings, key=_earliness):
         if any(_is_echo(finding, other) for other in findings):
             continue

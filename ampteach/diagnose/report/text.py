@@ -2,28 +2,29 @@
 
 import os
 import textwrap
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ampteach.diagnose.core.faults import KINDS
-from ampteach.diagnose.core.summary import Headroom
-
-if TYPE_CHECKING:
-    from ampteach.diagnose.report.data import Finding, Report
+from ampteach.diagnose.core.summary import NOT_SEEN, USABLE, Headroom
+from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
 WIDTH = 86
 SHOWN_LAYERS = 3
+CODE_ROWS = ("code", "fix", "next")
+OBSERVATIONS_TITLE = "Observations: these were measured, but sound training can show them too"
 REPLAY_TITLE = "To run the first damaged step again"
 HEADROOM_TITLE = "Largest matmul and convolution outputs, by module"
 
 
-def heading(finding: "Finding") -> str:
+def heading(finding: FindingFields) -> str:
     kind = finding.kind
     return f"{KINDS[kind].heading} ({kind})" if kind in KINDS else kind
 
 
-def rows(finding: "Finding") -> dict[str, str]:
+def rows(finding: FindingFields) -> dict[str, str]:
     named = {
         "when": _when(finding),
         "where": _where(finding),
@@ -33,12 +34,25 @@ def rows(finding: "Finding") -> dict[str, str]:
         "cause": finding.cause,
         "reached": ", ".join(finding.damage),
         "fix": finding.fix,
-        "lesson": finding.lesson,
+        "lesson": finding.lesson and f"{finding.lesson}.ipynb (run `ampteach lab` to read it)",
     }
     return {name: text for name, text in named.items() if text}
 
 
-def _when(finding: "Finding") -> str:
+def numbered(
+    findings: list[FindingFields], observed: bool = False
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each one's heading and rows. A fix that several of them share is given once."""
+    noun, first_with = "observation" if observed else "finding", dict[str, int]()
+    labels = {"cause": "measured", "fix": "next"} if observed else {}
+    for number, finding in enumerate(findings, start=1):
+        named = rows(finding)
+        if (first := first_with.setdefault(finding.fix, number)) != number:
+            named["fix"] = f"as for {noun} {first}"
+        yield f"{number}. {heading(finding)}", {labels.get(k, k): v for k, v in named.items()}
+
+
+def _when(finding: FindingFields) -> str:
     parts = [f"step {finding.step}"]
     if finding.micro_batch is not None:
         parts.append(f"its micro-batch {finding.micro_batch} (micro-batch {finding.batch} in all)")
@@ -57,7 +71,7 @@ def _ranks(ranks: list[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(map(str, ranks))}"
 
 
-def _where(finding: "Finding") -> str:
+def _where(finding: FindingFields) -> str:
     parts = []
     if finding.cell is not None:
         parts.append(f"cell [{finding.cell}], line {finding.line}")
@@ -83,21 +97,32 @@ def _short(file: str | None) -> str:
     return file
 
 
-def headline(report: "Report") -> str:
+def headline(report: ReportFields[Any]) -> str:
     count = len(report.findings)
     ranks = report.all_ranks()
     rank = f" on {_ranks(ranks)}" if ranks else ""
-    found = f"{count} finding{'' if count == 1 else 's'}"
+    found = _counted(count, "finding")
+    spoiled = [part for part, verdict in report.state.items() if verdict not in (USABLE, NOT_SEEN)]
     if count and report.ranks:
         first = report.findings[0]
         born = f"; the first one began on rank {first.rank}" if not first.also_on else ""
         sentences = [f"{found} in the merged report of {_ranks(ranks)}{born}."]
     elif count:
         sentences = [f"{found}{rank}."]
+    elif report.ignored:
+        sentences = [f"Every finding{rank} is of a kind that you ignore."]
+    elif spoiled:
+        sentences = [f"The training state{rank} is damaged."]
     elif report.caveat:
         sentences = [f"{report.caveat} This is {_ranks(ranks)}." if ranks else report.caveat]
     else:
         sentences = [f"No finding in what was checked{rank}."]
+    if report.observations:
+        sentences.append(f"{_counted(len(report.observations), 'observation')}.")
+    if report.ignored:
+        sentences.append(f"Ignored: {', '.join(dict.fromkeys(f.kind for f in report.ignored))}.")
+    if spoiled and not count:
+        sentences.append(f"See State for the {' and the '.join(spoiled)}.")
     if report.attempted:
         each = "; ".join(f"{u.optimizer}: {u.applied} of {u.attempted}" for u in report.updates)
         detail = f" ({each})" if len(report.updates) > 1 else ""
@@ -108,9 +133,13 @@ def headline(report: "Report") -> str:
         sentences.append("CUDA was emulated on the CPU.")
     if report.running:
         sentences.append("The loop was still running when this was written.")
-    if count and report.caveat:
+    if report.caveat and (count or report.ignored or spoiled):
         sentences.append(report.caveat)
     return " ".join(sentences)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def of_headroom(layer: Headroom) -> str:
@@ -120,21 +149,28 @@ def of_headroom(layer: Headroom) -> str:
     return f"{layer.forward:.3g}, {share} of the largest {layer.dtype} number"
 
 
-def of_state(report: "Report") -> list[str]:
+def of_state(report: ReportFields[Any]) -> list[str]:
     return [f"{name}: {verdict}" for name, verdict in report.state.items()]
 
 
-def of_finding(finding: "Finding") -> str:
-    lines = [heading(finding)]
-    for name, text in rows(finding).items():
-        verbatim = name in ("code", "fix", "where", "inside")
+def of_finding(finding: FindingFields) -> str:
+    return _block(heading(finding), rows(finding))
+
+
+def _block(title: str, named: dict[str, str]) -> str:
+    lines = [title]
+    for name, text in named.items():
+        verbatim = name in (*CODE_ROWS, "where", "inside")
         parts = text.splitlines() if verbatim else textwrap.wrap(text, WIDTH)
         lines += [f"   {'' if i else name:9}{part}" for i, part in enumerate(parts)]
     return "\n".join(lines)
 
 
-def of_report(report: "Report") -> str:
-    parts = [headline(report), *(f"{n}. {f}" for n, f in enumerate(report.findings, start=1))]
+def of_report(report: ReportFields[Any]) -> str:
+    parts = [headline(report), *(_block(*one) for one in numbered(report.findings))]
+    if report.observations:
+        observations = numbered(report.observations, observed=True)
+        parts += [OBSERVATIONS_TITLE, *(_block(*one) for one in observations)]
     layers = report.headroom[:SHOWN_LAYERS]
     sections = {
         "State": of_state(report),
