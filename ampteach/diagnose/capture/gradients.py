@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.graph import nodes_behind
+from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import Numbers, Readings
 from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.tensors import local
 
 MOST_PASSES = 64  # a gradient that is not unscaled again within so many is forgotten
 
@@ -16,11 +20,35 @@ class _Seen(NamedTuple):
     norms: list[tuple[Numbers, int]]  # each with its position there
 
 
+def _gradients_by_id(weights: list[Tensor]) -> dict[int, Tensor]:
+    return {id(weight): g for weight in weights if (g := local(weight.grad)) is not None}
+
+
 class GradientHistory:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._unscaled: dict[int, _Seen] = {}  # by id, with the norm at each backward() since
-        self._scaled: dict[int, _Seen] = {}  # with the norm after the last
+        self._scaled: dict[int, tuple[Numbers, int]] = {}  # by weight: the norm after the last
+        self._weights: list[tuple[Tensor, weakref.ref[Tensor] | None, int]] = []  # with their .grad
+
+    def note_gradients(self, losses: list[Tensor]) -> None:
+        """So that `written` can tell. The graph gives the weights of an optimizer yet unseen."""
+        leaves = [node.variable for node in nodes_behind(losses) if hasattr(node, "variable")]
+        held = [p for record in self.run.optimizers.values() for p in record.parameters()]
+        self._weights = [
+            (p, None, 0) if (g := p.grad) is None else (p, weakref.ref(g), private.version(g))
+            for p in {id(p): p for p in leaves + held if p.is_leaf}.values()
+        ]
+
+    def written(self) -> list[Tensor]:
+        """The weights whose gradients are new or changed since `note_gradients`."""
+        weights, self._weights = self._weights, []
+        return [
+            weight
+            for weight, old, version in weights
+            if (g := weight.grad) is not None
+            and not (old and old() is g and private.version(g) == version)
+        ]
 
     def before_backward(self) -> None:
         recent = (seen for seen in self._unscaled.values() if len(seen.norms) < MOST_PASSES)
@@ -31,20 +59,19 @@ class GradientHistory:
         self._unscaled, self._scaled = {id(g): seen for g, seen in alive}, {}
         self.run.writers.follow("gradients", [])
 
-    def after_scaled_backward(self) -> None:
-        gradients = [g for record in self.run.optimizers.values() for g in record.gradients()]
-        norms = self.run.meter.norms(gradients)
-        self._scaled = {id(g): _Seen(weakref.ref(g), [(norms, i)]) for i, g in enumerate(gradients)}
+    def after_scaled_backward(self, weights: list[Tensor]) -> None:
+        gradients = _gradients_by_id(weights)
+        norms = self.run.meter.norms(list(gradients.values()))
+        self._scaled = {key: (norms, position) for position, key in enumerate(gradients)}
         if self.run.stage is Stage.TRACING:
-            self.run.writers.follow("gradients", gradients)
+            self.run.writers.follow("gradients", gradients.values())
 
-    def read_shrinkage(self, gradients: list[Tensor], readings: Readings) -> None:
+    def read_shrinkage(self, record: OptimizerRecord, readings: Readings) -> None:
         known = []
-        for gradient in gradients if self._scaled else ():
-            seen = self._scaled.pop(id(gradient), None)
-            if seen and seen.gradient() is gradient:
+        for key, gradient in _gradients_by_id(record.parameters()).items() if self._scaled else ():
+            if key in self._scaled:
                 known.append(gradient)
-                ((norms, position),) = seen.norms
+                norms, position = self._scaled.pop(key)
                 readings.add("after backward", norms, [position])
         if known:
             readings.add("now", self.run.meter.norms(known))

@@ -1,6 +1,7 @@
 """Events of backward, the scaler and the optimizer."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -37,6 +39,18 @@ def unwrap(optimizer: Any) -> list[Optimizer]:
     return [inner for member in members if member is not optimizer for inner in unwrap(member)]
 
 
+def _family(base: type) -> list[type]:
+    return [base, *(member for child in base.__subclasses__() for member in _family(child))]
+
+
+def _if_outermost(
+    owner: type, name: str, before: Any, instance: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """An override that calls `super()` is still one call."""
+    first = next((kind for kind in type(instance).__mro__ if name in vars(kind)), None)
+    return before(instance, *args, **kw) if first is owner else None
+
+
 @dataclass
 class _Step:
     """A call of `optimizer.step` that is under way: the outermost, if optimizers are nested."""
@@ -57,6 +71,10 @@ class StepHooks:
         self._probing = False  # a gradient has been taken of something scaled
         self._step: _Step | None = None
         self._stepping_scaler: GradScaler | None = None
+        self._has_scaler = False
+        self._stepped: weakref.WeakSet[OptimizerRecord] = weakref.WeakSet()  # since backward()
+        self._narrow: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None
+        self._wrapped: set[type] = set()
         for given in optimizers:
             if not unwrap(given):
                 self.run.note(f"The steps of {type(given).__name__}, which runs no step hooks.")
@@ -65,11 +83,24 @@ class StepHooks:
         patches.wrap(torch.autograd, "backward", self._before_backward)
         patches.wrap(torch.autograd, "grad", self._before_grad)
         patches.wrap(GradScaler, "__init__", self._before_new_scaler)
-        patches.wrap(GradScaler, "scale", self._before_scale)
-        patches.wrap(GradScaler, "unscale_", self._before_unscale)
-        patches.wrap(GradScaler, "step", self._before_scaler_step)
+        patches.wrap(GradScaler, "get_scale", self._before_get_scale)
+        patches.wrap(GradScaler, "load_state_dict", partial(self._before_new_scaler, loaded=True))
+        patches.wrap(LRScheduler, "step", self._before_schedule)
+        self._wrap_scalers()
         patches.hook(register_optimizer_step_pre_hook, self._before_step)
         patches.hook(register_optimizer_step_post_hook, self._after_step)
+
+    def _wrap_scalers(self) -> None:
+        """A subclass, such as FSDP's ShardedGradScaler, may have methods of its own."""
+        hooks = {
+            "scale": self._before_scale,
+            "unscale_": self._before_unscale,
+            "step": self._before_scaler_step,
+        }
+        for kind in set(_family(GradScaler)) - self._wrapped:
+            self._wrapped.add(kind)
+            for name in hooks.keys() & vars(kind):
+                self._patches.wrap(kind, name, partial(_if_outermost, kind, name, hooks[name]))
 
     def _records(self, given: Any) -> list[OptimizerRecord]:
         known = self.run.optimizers
@@ -97,6 +128,7 @@ class StepHooks:
             self._step = None
             self.session.pause(False)
         self._scaled_by, self._scaling = self._scaling, None
+        self._stepped.clear()
         self.run.coverage.saw_work = True
         seeds = args[0] if args else kwargs.get("grad_tensors")
         self.session.observe(partial(self._backward, tensors, tuple(tensors_in(seeds))))
@@ -108,15 +140,19 @@ class StepHooks:
         trial = self._step is not None and self._step.evaluations > 1
         facts = {"seeded": bool(seeds), "single": single, "trial": trial, "probing": self._probing}
         event = new_event(run, events.Backward, losses=tuple(losses), seeds=seeds, **facts)
-        meter = run.meter
-        event.readings.add(
-            "losses", meter.values(losses[0].abs()) if single else meter.norms(losses)
-        )
+        narrow, self._narrow = self._narrow, None
+        if single and narrow and narrow[0]() is given and self._scaled_by:
+            sizes = run.meter.values(narrow[1].float() * private.scale_of(self._scaled_by))
+        else:
+            sizes = run.meter.values(losses[0]) if single else run.meter.norms(losses)
+        event.readings.add("losses", sizes)
         self._read_scale(self._scaled_by, event)
         if not run.now.backward_passes:
             run.framework = run.framework or frameworks.framework()
             read_model_weights(run, event)
         self._gradients.before_backward()
+        if self._has_scaler and (run.close or run.stage is Stage.TRACING):
+            self._gradients.note_gradients(losses if run.close else [])
         return event
 
     def _after_backward(self, result: Any) -> None:
@@ -124,13 +160,17 @@ class StepHooks:
             self.session.observe(self._backward_done)
 
     def _backward_done(self) -> Event:
+        weights = self._gradients.written()
         if self._scaled_by and self.run.close:
-            self._gradients.after_scaled_backward()
-        return new_event(self.run, events.BackwardDone, scaled=self._scaled_by is not None)
+            self._gradients.after_scaled_backward(weights)
+        gradients = tuple(all_local(weight.grad for weight in weights))
+        return new_event(self.run, events.BackwardDone, gradients=gradients)
 
     def _before_grad(self, outputs: Any = (), *args: Any, **kwargs: Any) -> After | None:
         self._probing |= self._scaling is not None
-        return partial(self._returned, events.Differentiated, outputs, {})
+        self._stepped.clear()
+        seeds = tuple(tensors_in(args[1] if len(args) > 1 else kwargs.get("grad_outputs")))
+        return partial(self._returned, events.Differentiated, outputs, {"seeds": seeds})
 
     def _returned(self, kind: type[Event], given: Any, facts: dict[str, Any], result: Any) -> None:
         if result is not FAILED and self.run.stage is Stage.TRACING:
@@ -144,14 +184,33 @@ class StepHooks:
             facts = {"name": "GradScaler", "error": error}
             self.session.observe(partial(new_event, self.run, events.OperatorFailed, **facts))
 
-    def _before_new_scaler(self, scaler: GradScaler, /, *args: Any, **kwargs: Any) -> None:
-        self.session.observe(partial(new_event, self.run, events.ScalerBuilt, scaler=scaler))
+    def _before_new_scaler(self, scaler: GradScaler, /, *_: Any, **kwargs: Any) -> None:
+        self._wrap_scalers()  # its class may have been imported only now
+        facts = {"scaler": scaler, "loaded": "loaded" in kwargs}
+        self.session.observe(partial(new_event, self.run, events.ScalerBuilt, **facts))
+
+    def _before_get_scale(self, scaler: GradScaler, /) -> None:
+        """A gradient's hook may call it on autograd's thread, where no switch must be touched."""
+        if scaler.is_enabled():
+            event = new_event(self.run, events.ScaleRead, scaler=scaler)
+            private.unobserved(self.session.handle, event)
+
+    def _before_schedule(self, scheduler: Any, /, *_: Any, **__: Any) -> None:
+        for optimizer in unwrap(getattr(scheduler, "optimizer", None)) if self._has_scaler else ():
+            if record := self.run.optimizers.get(optimizer):
+                self.session.handle(new_event(self.run, events.ScheduleStep, optimizer=record))
 
     def _before_scale(self, scaler: GradScaler, /, outputs: Any = None, **_: Any) -> After | None:
         if not scaler.is_enabled():
             return None
-        self._scaling = scaler
-        return partial(self._returned, events.Scaled, outputs, {"scaler": scaler})
+        self._scaling, self._has_scaler = scaler, True
+        return partial(self._after_scale, scaler, outputs)
+
+    def _after_scale(self, scaler: GradScaler, given: Any, result: Any) -> None:
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float16:
+            # Its value may overflow, which does its gradients no harm.
+            self._narrow = weakref.ref(result), private.unobserved(given.detach)
+        self._returned(events.Scaled, given, {"scaler": scaler}, result)
 
     def _before_unscale(
         self, scaler: GradScaler, optimizer: Any = None, *_: Any, **__: Any
@@ -165,7 +224,7 @@ class StepHooks:
         writer = self.run.writers.first(gradients)
         event = new_event(self.run, events.Unscale, optimizer=record, scaler=scaler, writer=writer)
         self._read_scale(scaler, event)
-        self._gradients.read_shrinkage(gradients, event.readings)
+        self._gradients.read_shrinkage(record, event.readings)
         self._gradients.read_leftovers(gradients, event.readings)
         return event
 
@@ -189,6 +248,7 @@ class StepHooks:
         self.session.pause(False)
         self._see_refusal(result)
         for record in records if result is not FAILED else ():
+            self._stepped.add(record)
             self.session.observe(partial(self._scaled_step_end, record, scaler, optimizer))
 
     def _scaled_step_end(
@@ -249,14 +309,17 @@ class StepHooks:
 
     def _update(self, record: OptimizerRecord, scaler: GradScaler | None) -> Event:
         meter = self.run.meter
-        event = new_event(self.run, events.Update, optimizer=record, scaler=scaler)
+        facts = {"scaler": scaler, "after_scaler": record in self._stepped}
+        event = new_event(self.run, events.Update, optimizer=record, **facts)
         if not record.applied:
             self._read_weights(record, event)
         if scaler is None:  # a scaler has seen to non-finite gradients
             gradients = record.gradients()
             event.readings.add("gradients", meter.norms(gradients))
-            self._gradients.read_shrinkage(gradients, event.readings)
+            self._gradients.read_shrinkage(record, event.readings)
             self._read_scale(self._scaled_by, event)
+        elif self.run.onlooker:
+            self._read_scale(scaler, event)
         return event
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -8,9 +8,9 @@ import torch
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Birth, Differentiated, Operation, Worsening
+from ampteach.diagnose.core.events import Backward, Birth, Differentiated, Operation, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, finite
+from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, finite, readable
 from ampteach.diagnose.rerun.recall import entries_of, node_calls
 from ampteach.diagnose.rerun.tape import storage_id, stretch
 from ampteach.diagnose.rerun.witness import given_to
@@ -50,6 +50,11 @@ def _lesson(call: Call) -> str | None:
 
 class Overflow(Check):
     _second_order = False  # once gradients have been built into a graph, they look like the rest
+    _seeds: frozenset[int] = frozenset()  # the gradients that the loop has passed to backward()
+
+    @at_once(Backward)
+    def see_seeds(self, event: Backward) -> None:
+        self._seeds = frozenset(storage_id(seed) for seed in event.seeds if readable(seed))
 
     @at_once(Differentiated)
     def see_gradients(self, event: Differentiated) -> None:
@@ -89,7 +94,9 @@ class Overflow(Check):
         if call.node is None or torch.is_grad_enabled() or self._second_order:
             return True
         given = given_to(stretch(entries_of(node_calls(call)), call.results))
-        forward = {storage_id(t) for earlier in self.run.recent.calls for t in earlier.results}
+        # The first gradient of a pass, autograd's ones or the loop's own, is made before the pass.
+        calls = (earlier for earlier in self.run.recent.calls if earlier.name != "ones_like")
+        forward = {storage_id(t) for earlier in calls for t in earlier.results} - self._seeds
         return not given or not all(t.requires_grad or storage_id(t) in forward for t in given)
 
     def _fix(self, call: Call, dtype: torch.dtype) -> str | None:

@@ -34,6 +34,11 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` whose backward this node runs."""
+    return node._forward_cls
+
+
 def autocast_depth() -> int:
     """How many `torch.autocast` blocks are open. The weight cache lasts until none is."""
     torch.autocast_increment_nesting()

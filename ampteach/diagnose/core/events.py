@@ -100,7 +100,8 @@ class AutocastEntered(Event):
 class Backward(Event):
     """`backward()` is about to run.
 
-    Readings: "losses", their magnitudes as scaled; "scale", if a scaler has scaled them; and
+    Readings: "losses", as scaled: the value of a single one, or else their norms;
+    "scale", if a scaler has scaled them; and
     the first time "model weights", as for `Forward`.
     """
 
@@ -114,7 +115,9 @@ class Backward(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardDone(Event):
-    scaled: bool = False
+    """On a close or a traced step with a scaler, `gradients` are those that it has written."""
+
+    gradients: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +133,7 @@ class Scaled(Event):
 class Differentiated(Event):
     """`torch.autograd.grad` has returned the gradients of `given`. Only while tracing."""
 
+    seeds: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)  # its `grad_outputs`
     given: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)
     results: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)
 
@@ -137,6 +141,21 @@ class Differentiated(Event):
 @dataclass(frozen=True, kw_only=True)
 class ScalerBuilt(Event):
     scaler: GradScaler
+    loaded: bool = False  # it was built earlier, and is now given a saved state
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleRead(Event):
+    """The loop calls `scaler.get_scale()`."""
+
+    scaler: GradScaler
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleStep(Event):
+    """A learning rate scheduler is stepped, in a loop that has a scaler."""
+
+    optimizer: OptimizerRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +167,15 @@ class _WithGradients(Event):
         """By what factor the gradients have shrunk since a scaled backward pass, if measured."""
         before, after = (math.hypot(*self.readings[name]) for name in ("after backward", "now"))
         return before / after if 0 < after < math.inf and math.isfinite(before) else None
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether each one's norm is as that pass has left it, and at least one is finite."""
+        pairs = zip(self.readings["after backward"], self.readings["now"], strict=True)
+        finite = [(a, b) for a, b in pairs if math.isfinite(a) or math.isfinite(b)]
+        return any(a for a, _ in finite) and all(
+            math.isclose(a, b, rel_tol=1e-5) for a, b in finite
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,10 +191,6 @@ class Unscale(_WithGradients):
     writer: Site | None = None  # the first line that has changed a gradient since backward
 
     @property
-    def has_leftovers(self) -> bool:
-        return bool(self.leftovers)
-
-    @property
     def leftovers(self) -> list[tuple[Tensor | None, list[float]]]:
         """The gradients that have been unscaled before, and never been zero since.
 
@@ -176,12 +200,6 @@ class Unscale(_WithGradients):
         rows = zip(about.get("leftover gradients", ()), about.get("leftovers", ()), strict=True)
         histories = [(gradient(), list(islice(norms, count))) for gradient, count in rows]
         return [(gradient, history) for gradient, history in histories if 0 not in history]
-
-    @property
-    def divided_by_scale(self) -> bool:
-        """Whether the loop has done that by itself already."""
-        factor = self.shrinkage
-        return bool(factor and math.isclose(factor, self.readings["scale"][0], rel_tol=1e-4))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,9 +216,11 @@ class Update(_WithGradients):
 
     Readings: "weights", their norms, before its first update. Without a scaler: "gradients", their
     norms; and on a close step after a scaled backward pass "scale", "after backward" and "now".
+    With a scaler, while the scale is being followed: "scale".
     """
 
     scaler: GradScaler | None = None
+    after_scaler: bool = False  # a scaler has stepped it already since the last backward pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,11 +31,6 @@ def decomposes(op: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
-def function_of(node: Any) -> Any:
-    """The `autograd.Function` whose backward this node runs."""
-    return node._forward_cls
-
-
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor's storage as one row. Autograd does not notice a write to it."""
     row = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

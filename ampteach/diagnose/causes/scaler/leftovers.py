@@ -1,4 +1,4 @@
-"""A non-finite gradient that outlives its skipped step, because nothing zeroes it."""
+"""A gradient that is unscaled again, since nothing has zeroed it or two optimizers hold it."""
 
 import math
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from torch import UntypedStorage
 
+from ampteach.diagnose.causes.scaler.dependence import UNSCALED_TWICE
 from ampteach.diagnose.core.check import Check, explains, when_read
 from ampteach.diagnose.core.events import Birth, StepEnd, Unscale
 from ampteach.diagnose.core.faults import Fault, Kind
@@ -27,7 +28,7 @@ _EFFECT = (
 )
 
 
-class StaleGradient(Check):
+class Leftovers(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._skipped: WeakSet[UntypedStorage] = WeakSet()  # gradients of the last skipped steps
@@ -35,15 +36,20 @@ class StaleGradient(Check):
     @when_read(Unscale)
     def judge(self, event: Unscale) -> Iterator[Fault]:
         stale = [g for g, norms in event.leftovers if norms and not any(map(math.isfinite, norms))]
+        site = event.site._replace(module=None)
+        if event.leftovers and not stale:
+            why = "they were unscaled and then not zeroed"
+            if len(self.run.optimizers) > 1:
+                why = f"either two optimizers share them, or {why}"
+            cause = f"Some gradients are divided by the loss scale a second time: {why}."
+            yield Fault(UNSCALED_TWICE.name, event.when, "loop", site, cause)
         if not stale:
             return
         names = (n for n, p in self.run.named_parameters() if p.grad is stale[0] is not None)
         shape = "" if stale[0] is None else f" of shape {list(stale[0].shape)}"
         whose = next(names, f"a weight{shape} in the optimizer")
         cause = f"The gradient of {whose} {_EFFECT}"
-        yield Fault(
-            STALE_GRADIENT.name, event.when, "loop", event.site._replace(module=None), cause
-        )
+        yield Fault(STALE_GRADIENT.name, event.when, "loop", site, cause)
 
     @when_read(StepEnd)
     def remember(self, event: StepEnd) -> None:
