@@ -17,6 +17,7 @@ dependencies:
   - pytest>=8
   - pytest-xdist>=3.6
   - tensorboard>=2.18
+  - hypothesis>=6.100
   - nbval>=0.11
   - psutil>=6
   - transformers>=4.50

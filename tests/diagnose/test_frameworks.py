@@ -209,3 +209,46 @@ def test_adapters_behind_a_checkpoint(reentrant):
     report, _ = with_lora(model)
     assert kinds(report) == (["no_gradient"] if reentrant else [])
     assert all("lora_A" in f.module and "use_reentrant" in f.fix for f in report.findings)
+
+
+class Clipping(lightning.LightningModule):
+    def __init__(self, manual, early):
+        super().__init__()
+        self.layer, self.automatic_optimization, self.early = nn.Linear(8, 1), not manual, early
+
+    def training_step(self, x, index):
+        loss = self.layer(x).float().square().mean()
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+    def on_after_backward(self):
+        if self.early:
+            nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_the_advice_on_clipping_works_under_lightning(manual):
+    def fit(module):
+        scaler = torch.amp.GradScaler("cpu", 1024.0)
+        precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+        trainer = lightning.Trainer(
+            max_epochs=1, accelerator="cpu", plugins=precision, **dict.fromkeys(off, False)
+        )
+        with ampteach.watch() as watcher:
+            trainer.fit(module, torch.utils.data.DataLoader(10 * torch.randn(32, 8), 8))
+        return complete(watcher)
+
+    (finding,) = fit(Clipping(manual, early=True)).findings
+    exec(finding.fix, names := {"max_norm": 0.1})
+    hook = {"on_before_optimizer_step": names["on_before_optimizer_step"]}
+    mended = type("Mended", (Clipping,), hook)(manual, early=False)
+    assert finding.kind == "clipped_before_unscale" and fit(mended).findings == []
+    norm = nn.utils.get_total_norm([weight.grad for weight in mended.parameters()])
+    assert norm.item() == pytest.approx(0.1, rel=1e-3)

@@ -2,29 +2,45 @@
 
 import copy
 import math
+import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from support.faults.parts import gap, mlp, regression
 from support.watching import complete, kinds
-from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 import ampteach
+from ampteach.diagnose.causes.scaler import powers
 
 CLIPPED = "clipped_before_unscale"
 SETTINGS = SimpleNamespace(bound=0.3, decay=0.5, count=8192.0)  # no literal in the calling line
 
 
-def train(edit=None, scale=1024.0, steps=8, level=None, before=None, finish=None, **options):
+def train(
+    edit=None,
+    scale=1024.0,
+    steps=8,
+    level=None,
+    before=None,
+    finish=None,
+    wrap=lambda model: model,
+    make=torch.amp.GradScaler,
+):
     """In fp32, where a power of two as the scale changes nothing in a sound loop."""
     torch.manual_seed(0)
-    model = mlp()
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, **options)
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
     loop = SimpleNamespace(model=model, weights=list(model.parameters()), optimizer=optimizer)
-    loop.scaler, loop.notes = torch.amp.GradScaler("cpu", scale), {}
+    loop.scaler, loop.notes = make("cpu", scale), {}
 
     def run():
         for loop.i in range(steps):
@@ -146,6 +162,10 @@ EDITS = {  # of scaled gradients, each with its kind
     "norm only measured": (lambda s: clip_grad_norm_(s.weights, 1e9), None),
     "scaled bound": (lambda s: clip_grad_norm_(s.weights, 0.0125 * s.scaler.get_scale()), None),
     "the scale as bound": (lambda s: clip_grad_value_(s.weights, s.scaler.get_scale()), None),
+    "a whole number as bound": (
+        lambda s: clip_grad_value_(s.weights, int(s.scaler.get_scale() / 4)),
+        None,
+    ),
     "bound in an attribute": (kept_in_an_attribute, None),
     "bound from the state": (
         lambda s: clip_grad_norm_(s.weights, 0.3 * s.scaler.state_dict()["scale"]),
@@ -376,3 +396,147 @@ def test_a_new_scaler_is_judged_by_what_it_costs(every, scale, more, verdict):
     assert kinds(report)[:1] == ["scaler_rebuilt"] * (verdict == "finding"), report
     observed = "scaler_rebuilt" in [observation.kind for observation in report.observations]
     assert observed == (verdict == "observation")
+
+
+def test_a_closer_look_that_ends_inside_inference_mode():
+    def validate(loop):
+        loop.scaler.step(loop.optimizer)
+        loop.scaler.update()
+        with torch.inference_mode():
+            for _ in range(12):
+                loop.model(torch.ones(8))
+
+    assert kinds(train(EDITS["a mask"][0], level="light", finish=validate)) == []
+
+
+def test_the_rules_name_real_operators():
+    names = {*powers.DEGREES, *powers.PRODUCTS, *powers.SUMS, *powers.JOINS, *powers.CLAMPS}
+    assert [name for name in names if not hasattr(torch.ops.aten, name)] == []
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def sharded(model):
+    return fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("name", ["norm to 128", "decay", "divided", "tokens", "scaled bound"])
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"make": ShardedGradScaler},
+        {"wrap": DistributedDataParallel},
+        {"wrap": partial(DistributedDataParallel, gradient_as_bucket_view=True)},
+        {"wrap": sharded},
+    ],
+    ids=["ShardedGradScaler", "DDP", "DDP with views", "FSDP2"],
+)
+def test_distributed_loops_are_judged_alike(setup, name):
+    edit, kind = EDITS[name]
+    assert kinds(train(edit, level="full", **setup)) == ([kind] if kind else [])
+
+
+def test_a_subclass_that_is_defined_during_the_watch_and_calls_its_base():
+    def before(loop):
+        class Own(torch.amp.GradScaler):
+            def scale(self, outputs):
+                return super().scale(outputs)
+
+            def unscale_(self, optimizer):
+                super().unscale_(optimizer)
+
+        loop.scaler = loop.scaler if loop.i else Own("cpu", 1024.0)
+        return regression(loop.model)
+
+    assert kinds(train(level="full", before=before)) == []
+    assert kinds(train(EDITS["values"][0], level="full", before=before)) == [CLIPPED]
+
+
+STEP = "scaler.step(optimizer)\nscaler.update()"
+
+
+def run_program(source, steps=12, scale=1024.0, level="full", fused=False):
+    """`source` is the body of the loop. Returns the report and the weights."""
+    torch.manual_seed(0)
+    model, x = mlp(), torch.randn(32, 8, requires_grad=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, fused=fused)
+    names = {"torch": torch, "model": model, "inputs": x, "optimizer": optimizer}
+    names |= {"scaler": torch.amp.GradScaler("cpu", scale), "clip": clip_grad_norm_}
+    names["scheduler"] = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                output = model(x).float()
+            main, side = output.square().mean(), (output - 1).abs().mean()
+            names |= {"output": output.mean(), "main": main, "side": side, "loss": main + side}
+            exec(source, names)
+    return complete(watcher), list(model.parameters())
+
+
+BACKWARD = "scaler.scale(loss).backward()"
+SLOPES = "slopes = torch.autograd.grad(scaler.scale(output), inputs, create_graph=True)"
+PROGRAMS = {  # the kind; a loop with a gap; and the faulty lines that the fix replaces in that gap
+    "never_unscaled": (f"{BACKWARD}\n{{}}", "optimizer.step()"),
+    "plain_step": (f"{BACKWARD}\n{{}}", f"{STEP}\noptimizer.step()"),
+    CLIPPED: (f"{BACKWARD}\n{{}}\nclip(model.parameters(), 1.0)\n{STEP}", ""),
+    "unscaled_twice": (
+        f"{BACKWARD}\n{{}}\n{STEP}",
+        "model[0].weight.grad /= scaler.get_scale()",
+    ),
+    "lost_scale in the loss": (f"{{}}\n{STEP}", "(scaler.scale(main) + side).backward()"),
+    "lost_scale in a pass": (f"scaler.scale(output)\n{{}}\n{STEP}", "loss.backward()"),
+    "lost_scale in .grad": (
+        f"{BACKWARD}\n{{}}\nmodel[0].weight.grad += 0.1 * model[0].weight.data\n{STEP}",
+        "",
+    ),
+    "kept_scale in the loss": (
+        f"{{}}\n{STEP}",
+        "scaler.scale(main + scaler.scale(side)).backward()",
+    ),
+    "kept_scale in a penalty": (
+        f"{{}}\nscaler.scale(loss + slopes[0].square().sum()).backward()\n{STEP}",
+        SLOPES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_pasting_the_fix_makes_the_weights_independent_of_the_scale(name):
+    program, faulty = PROGRAMS[name]
+    first = run_program(program.format(faulty))[0].findings[0]
+    assert first.kind == name.split()[0]
+    (report, weights), (_, others) = (
+        run_program(program.format(first.fix), scale=scale) for scale in (1024.0, 64.0)
+    )
+    assert (kinds(report), report.applied) == ([], 12) and gap(weights, others) < 1e-3
+
+
+def test_pasting_the_fix_for_a_rebuilt_scaler():
+    build = "scaler = torch.amp.GradScaler('cpu', 2.0**20)"
+    (finding, *_) = run_program(f"{build}\n{BACKWARD}\n{STEP}")[0].findings
+    once = f"if 'device' not in globals():\n device = inputs.device\n {finding.fix}"
+    report, _ = run_program(f"{once}\n{BACKWARD}\n{STEP}")
+    assert finding.kind == "scaler_rebuilt" and kinds(report) == [] and report.applied > 8
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_schedule_is_a_finding_only_if_skips_use_it_up(level, fused):
+    recipe, options = f"{BACKWARD}\n{STEP}\nscheduler.step()", {"level": level, "fused": fused}
+    short, _ = run_program(recipe, 14, 2.0**25, **options)
+    first = short.findings[0]
+    assert (first.kind, first.line) == ("schedule_on_skips", 4), short
+    assert f"after {short.attempted - short.applied} steps" in first.cause
+    assert kinds(run_program(f"{BACKWARD}\n{first.fix}", 14, 2.0**25, **options)[0]) == []
+    long, _ = run_program(recipe, 60, 2.0**25, **options)
+    assert long.applied < 55 and kinds(long) == long.observations == []

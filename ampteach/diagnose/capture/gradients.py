@@ -1,7 +1,7 @@
 """What has happened to the gradients between backward and the update."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,13 +10,14 @@ from ampteach.diagnose.core.graph import nodes_behind
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import Numbers, Readings
 from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.tensors import local
+from ampteach.diagnose.core.tensors import local, tensors_in
 
 MOST_PASSES = 64  # a gradient that is not unscaled again within so many is forgotten
 
 
 class _Seen(NamedTuple):
     gradient: weakref.ref[Tensor]  # tells it from a new one with the same id
+    weight: weakref.ref[Tensor]
     norms: list[tuple[Numbers, int]]  # each with its position there
 
 
@@ -31,9 +32,10 @@ class GradientHistory:
         self._scaled: dict[int, tuple[Numbers, int]] = {}  # by weight: the norm after the last
         self._weights: list[tuple[Tensor, weakref.ref[Tensor] | None, int]] = []  # with their .grad
 
-    def note_gradients(self, losses: list[Tensor]) -> None:
+    def note_gradients(self, losses: Any) -> None:
         """So that `written` can tell. The graph gives the weights of an optimizer yet unseen."""
-        leaves = [node.variable for node in nodes_behind(losses) if hasattr(node, "variable")]
+        nodes = nodes_behind(tensors_in(losses))
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         held = [p for record in self.run.optimizers.values() for p in record.parameters()]
         self._weights = [
             (p, None, 0) if (g := p.grad) is None else (p, weakref.ref(g), private.version(g))
@@ -52,7 +54,13 @@ class GradientHistory:
 
     def before_backward(self) -> None:
         recent = (seen for seen in self._unscaled.values() if len(seen.norms) < MOST_PASSES)
-        alive = [(g, seen) for seen in recent if (g := seen.gradient()) is not None]
+        # DDP keeps a gradient alive that has been set to None, and hands it out again.
+        alive = [
+            (g, seen)
+            for seen in recent
+            if (g := seen.gradient()) is not None
+            and private.local_shard(getattr(seen.weight(), "grad", None)) is g
+        ]
         norms = self.run.meter.norms([gradient for gradient, _ in alive])
         for position, (_, seen) in enumerate(alive):
             seen.norms.append((norms, position))
@@ -76,15 +84,17 @@ class GradientHistory:
         if known:
             readings.add("now", self.run.meter.norms(known))
 
-    def read_leftovers(self, gradients: list[Tensor], readings: Readings) -> None:
-        """`gradients` are about to be unscaled."""
+    def read_leftovers(self, record: OptimizerRecord, readings: Readings) -> None:
+        """Its gradients are about to be unscaled."""
         passes = readings.about["leftovers"] = []
         which = readings.about["leftover gradients"] = []
-        for gradient in gradients:
+        for weight in record.parameters():
+            if (gradient := local(weight.grad)) is None:
+                continue
             seen = self._unscaled.get(id(gradient))
             if seen and seen.gradient() is gradient:
                 passes.append(len(seen.norms))
                 which.append(seen.gradient)
                 for norms, position in seen.norms:
                     readings.add("leftovers", norms, [position])
-            self._unscaled[id(gradient)] = _Seen(weakref.ref(gradient), [])
+            self._unscaled[id(gradient)] = _Seen(weakref.ref(gradient), weakref.ref(weight), [])

@@ -132,6 +132,8 @@ class StepHooks:
         self.run.coverage.saw_work = True
         seeds = args[0] if args else kwargs.get("grad_tensors")
         self.session.observe(partial(self._backward, tensors, tuple(tensors_in(seeds))))
+        if self._has_scaler and (self.run.close or self.run.onlooker):
+            self.session.observe(partial(self._gradients.note_gradients, tensors))
         return self._after_backward
 
     def _backward(self, given: Any, seeds: tuple[torch.Tensor, ...]) -> Event:
@@ -151,8 +153,6 @@ class StepHooks:
             run.framework = run.framework or frameworks.framework()
             read_model_weights(run, event)
         self._gradients.before_backward()
-        if self._has_scaler and (run.close or run.stage is Stage.TRACING):
-            self._gradients.note_gradients(losses if run.close else [])
         return event
 
     def _after_backward(self, result: Any) -> None:
@@ -220,12 +220,11 @@ class StepHooks:
         return self._see_refusal
 
     def _unscale(self, scaler: GradScaler, record: OptimizerRecord) -> Event:
-        gradients = record.gradients()
-        writer = self.run.writers.first(gradients)
+        writer = self.run.writers.first(record.gradients()) if self.run.onlooker else None
         event = new_event(self.run, events.Unscale, optimizer=record, scaler=scaler, writer=writer)
         self._read_scale(scaler, event)
         self._gradients.read_shrinkage(record, event.readings)
-        self._gradients.read_leftovers(gradients, event.readings)
+        self._gradients.read_leftovers(record, event.readings)
         return event
 
     def _before_scaler_step(

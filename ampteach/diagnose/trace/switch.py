@@ -24,7 +24,7 @@ class Switch:
         self._tracer = tracer
         self._thread = threading.current_thread()
         self._depth = len(private.modes())
-        self.eager = self._pushed = self._aside = False
+        self.eager = self._pushed = self._pushed_in_inference = self._aside = False
         self._stance: Any = None  # the one to go back to
         self._compile: Any = None
         self._routes: torch.library.Library | None = None
@@ -39,7 +39,9 @@ class Switch:
             return
         if self._aside or not self.is_mine() or private.current_node() is not None:
             return
-        if self._pushed and not tracing and private.modes()[-1:] == [self._tracer]:
+        # Leaving inference_mode restores torch's belief that there is a mode, and then all raises.
+        may_pop = self._pushed_in_inference or not torch.is_inference_mode_enabled()
+        if self._pushed and not tracing and may_pop and private.modes()[-1:] == [self._tracer]:
             self._pop()
         # Above a mode of the loop's own, that mode's exit would take the tracer off instead.
         may_push = not self._pushed and len(private.modes()) <= self._depth
@@ -48,7 +50,7 @@ class Switch:
         elif self.eager and not eager and not self._pushed:
             self._allow_compiling()
         if tracing and self.eager and may_push:
-            self._pushed = True
+            self._pushed, self._pushed_in_inference = True, torch.is_inference_mode_enabled()
             private.push_mode(self._tracer)
 
     def close(self) -> None:

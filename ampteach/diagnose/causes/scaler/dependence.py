@@ -228,6 +228,7 @@ class Dependence(Check):
 
     @at_once(events.StepEnd)
     def step_end(self, event: events.StepEnd) -> None:
+        self._missed = False
         self._unscaled.discard(id(event.optimizer))
         self._mark(event.optimizer, None)
 
@@ -313,6 +314,9 @@ class Dependence(Check):
 
     def _is_still_scaled(self, event: Update, power: Power | None, scale: float) -> bool:
         follower = self._follower
+        told = getattr(event.optimizer.live(), "grad_scale", None) is not None
+        if told or (follower.floats.scale_is_out and not event.optimizer.is_stock):
+            return False  # the optimizer may unscale by itself
         if follower.is_on and power:  # unless a constant has undone the scale, or unseen code
             return (power.exponent or 0) > 0 and (event.shrinkage or 1) < scale / 2
         marks = [follower.marks.get(g) for g in event.optimizer.gradients() if follower.is_on]

@@ -1,9 +1,9 @@
 """Whether a Python number that an operator is given may have been computed from the loss scale.
 
 `get_scale()` and `.item()` return plain floats, which cannot be marked. So a number counts as free
-of the scale only on evidence: it is an integer; it is written in the calling line; or the line
-used the same number on the step before, either before any such float had left torch or under
-another scale. A float that the code only compares, prints or logs has not left.
+of the scale only on evidence: it is written in the calling line; it is an integer, and the scale
+has not left torch; or the line used the same number on the step before, either before any such
+float had left or under another scale. A float that is only compared, printed or logged has not left.
 """
 
 import ast
@@ -48,9 +48,8 @@ class Floats:
         ]
         if not (equal or strict or self.scale_is_out) or size in (0, math.inf):
             return 0
-        free = (
-            isinstance(number, int) or _is_written(size, site) or self._recurs(size, site, scales)
-        )
+        whole = isinstance(number, int) and (bool(equal) or not self.scale_is_out)
+        free = whole or _is_written(size, site) or self._recurs(size, site, scales)
         if equal:  # where it does not come from the scaler, it is a count or a copy of the scale
             return equal[0] if self.scale_is_out and not free else None
         return 0 if free else None
