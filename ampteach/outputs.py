@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ def check_output(path: Path) -> None:
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise UsageError(f"cannot write {path}: permission denied")
+    if os.path.isfile(path) and not os.access(folder := path.resolve().parent, os.W_OK):
+        raise UsageError(f"cannot replace {path}: permission denied for the folder {folder}")
     if os.path.isfile(path) and os.path.getsize(path) and not _is_ours(path):
         raise UsageError(
             f"will not overwrite {path}, which is not a report or a record of ampteach; "
@@ -65,11 +68,23 @@ def write_output(path: Path, text: str) -> None:
 
 def _replace(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
+    if path.exists():
+        _make_like(path.stat(), partial)
     try:
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _make_like(old: os.stat_result, path: Path) -> None:
+    """An empty file that is never open to more people than the one that it will replace."""
+    path.touch(0o600)
+    with suppress(AttributeError, OSError):  # Windows has no chown, and only root may give away
+        os.chown(path, -1, old.st_gid)
+        os.chown(path, old.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def _own_stream(path: Path) -> TextIO | None:

@@ -34,7 +34,9 @@ def test_imports_point_one_way(layer):
         assert [n for n in imports(path.read_text("utf-8")) if n.startswith(later)] == [], path
 
 
-@pytest.mark.parametrize("part", ["core", "capture", "trace", "checks", "report"])
+@pytest.mark.parametrize(
+    "part", ["core", "capture", "trace", "checks", "causes", "symptoms", "report"]
+)
 def test_the_parts_of_diagnose_import_only_its_core(part):
     allowed = ["ampteach.diagnose.core.", "ampteach.errors."]
     if part != "checks":  # which never import each other

@@ -39,6 +39,24 @@ def test_an_empty_file_or_a_record_is_replaced(old, tmp_path):
 
 
 @posix
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_permissions(mode, tmp_path):
+    (out := tmp_path / "out").touch()
+    out.chmod(mode)
+    write_output(out, "new")
+    assert (out.read_text(), out.stat().st_mode & 0o777) == ("new", mode)
+
+
+def test_a_file_that_cannot_be_replaced_is_refused_before_the_run(tmp_path, monkeypatch, capsys):
+    (out := tmp_path / "out").touch()
+    (script := tmp_path / "train.py").write_text("print('the job ran')")
+    monkeypatch.setattr(os, "access", lambda path, mode: not os.path.isdir(path))  # also for root
+    assert main(["watch", "--json", str(out), str(script)]) == 2
+    printed = capsys.readouterr()
+    assert "permission denied for the folder" in printed.err and not printed.out
+
+
+@posix
 def test_a_link_does_not_get_round_it(tmp_path):
     (tmp_path / "train.py").write_text("mine")
     (tmp_path / "report.json").symlink_to("train.py")

@@ -4,9 +4,10 @@
                                                           | damage
                                                         trace -> operator events -> checks
 
-`capture`, `trace`, `checks` and `report` import only `core`. `session` joins them.
+`symptoms` holds the checks that count what happened, and `checks` those that give a cause. They,
+`capture`, `trace` and `report` import only `core`. `session` joins them.
 """
 
-from ampteach.diagnose import checks  # a saved report needs the headings of their kinds
+from ampteach.diagnose import causes, checks, symptoms  # a saved report needs their kinds
 
-__all__ = ["checks"]
+__all__ = ["causes", "checks", "symptoms"]

@@ -36,7 +36,7 @@ MOST_WAITING_EVENTS = 256
 # These come too often, or from too deep inside a pass, to be worth a wait for the device.
 _PASSING: tuple[type[Event], ...]
 _PASSING = (events.LayerCall, events.LossCall, events.AutocastEntered, events.ScalerBuilt)
-_PASSING += (events.Scaled, events.Differentiated)
+_PASSING += (events.Scaled, events.Differentiated, events.ScaleRead, events.ScheduleStep)
 
 
 class FaultFound(RuntimeError):
@@ -81,7 +81,7 @@ class Session:
         return self._busy_thread is not None and self._busy_thread == threading.get_ident()
 
     def observe(self, describe: Callable[[], Event | None]) -> None:
-        if private.inside_functorch() or torch.jit.is_tracing():
+        if private.inside_functorch() or torch.jit.is_tracing() or self.run.coverage.gave_up:
             return
         if devices.capturing():
             self.run.note("CUDA graphs: what was captured in one, and its replays.")
@@ -264,7 +264,7 @@ class Session:
 
     def _set_switch(self) -> None:
         run, switch = self.run, self.switch
-        tracing = run.stage is Stage.TRACING
+        tracing = run.stage is Stage.TRACING and not run.coverage.gave_up
         if tracing and not switch.is_mine():
             run.note(
                 "Individual operators of a loop in another thread; enter the watch in that one."

@@ -68,3 +68,21 @@ def test_the_advice_for_a_fully_masked_row_works(kind, dtype):
 
     assert not weights[0].any() and scores.grad.isfinite().all()
     assert torch.equal(weights[1:], scores.masked_fill(masked, -math.inf).softmax(-1)[1:])
+
+
+def test_the_island_that_is_advised_for_a_member_of_a_module_list_works():
+    source = "def forward(self, x):\n    return self.norm(self.layers[0](x))"
+    exec(compile(source, "site-packages/library.py", "exec"), names := {})
+    model = type("FromALibrary", (torch.nn.Module,), {"forward": names["forward"]})()
+    model.layers, model.norm = torch.nn.ModuleList([torch.nn.Linear(8, 8)]), torch.nn.LayerNorm(8)
+    model.layers[0].weight.data *= 5000
+
+    def findings():
+        with ampteach.watch(model) as watcher, torch.no_grad():
+            model(100 * torch.randn(4, 8).half())
+        return watcher.report().findings
+
+    model.half()
+    (finding,) = findings()
+    exec(finding.fix, {"ampteach": ampteach, "model": model})
+    assert "fp32_island" in finding.fix and findings() == []

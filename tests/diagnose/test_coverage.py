@@ -46,6 +46,15 @@ def test_autocast_that_is_switched_off(level):
     assert first.startswith("No 16-bit arithmetic was watched") and "Switch torch.autocast" in first
 
 
+def test_a_cast_for_a_checkpoint_is_no_arithmetic(level):
+    model, optimizer, _ = loops.amp(loops.mlp(), dtype=torch.bfloat16)
+    with ampteach.watch(model, optimizer, level=level) as watcher:
+        loops.mse(model, 0).backward()
+        optimizer.step()
+        model.half().state_dict()
+    assert headline(watcher).startswith("No 16-bit arithmetic was watched")
+
+
 def test_autocast_and_16_bit_weights_both_count(level):
     assert train(level).startswith("No finding")
     assert train(level, weights=torch.bfloat16, enabled=False).startswith("No finding")

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,3 +180,68 @@ def test_a_silent_cancellation_after_a_reference_pass_in_fp32():
         drifting.marked_line(drifting.NormByMoments),
     )
     assert "test_inference.py" not in finding.fix
+
+
+class Detector(nn.Module):
+    """The scores of the 11th image overflow."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.layer, self.wrap = nn.Linear(8, 4).half(), wrap
+
+    def forward(self, images):
+        outputs = [self.layer(image) for image in images]
+        scores = [(out * 3e5 if i == 10 else out).softmax(-1) for i, out in enumerate(outputs)]
+        return self.wrap([{"boxes": b, "scores": s} for b, s in zip(outputs, scores, strict=True)])
+
+
+@pytest.mark.parametrize("wrap", [list, lambda results: SimpleNamespace(**results[10])])
+def test_a_nan_among_many_outputs_or_inside_an_object(wrap, level):
+    with ampteach.watch(level=level) as watcher, torch.no_grad():
+        Detector(wrap)([inputs(1)] * 16)
+    assert complete(watcher).findings[0].damage == ["the model's output"]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_result_that_was_not_seen_is_disclaimed(given, level):
+    model = Detector(list)
+    with ampteach.watch(model if given else None, level=level) as watcher, torch.no_grad():
+        model.forward([inputs(1)] * 16)
+    assert "own result was not seen" in complete(watcher).caveat
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_warm_up_on_unwritten_memory(written):
+    model = loud()
+    torch.use_deterministic_algorithms(True)  # which fills such memory with NaN
+    try:
+        with ampteach.watch() as watcher, torch.inference_mode():
+            x = torch.empty(4, 8, dtype=torch.float16)
+            model(x.copy_(inputs(100)) if written else x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    report = complete(watcher)
+    assert kinds(report) == ["overflow"] * written and ("torch.empty" in str(report)) != written
+
+
+@pytest.mark.parametrize(
+    ("metric", "found", "observed"),
+    [
+        (lambda out: (out * 1e5 * 1e5).softmax(-1).mean(), ["overflow"], []),
+        (lambda out: out[out > 1e3].mean(), [], ["empty_mean"]),
+        (lambda out: out.mean(), [], []),
+    ],
+)
+def test_a_validation_metric_that_is_nan(metric, found, observed):
+    model = loud()
+    with ampteach.watch(model) as watcher, torch.no_grad():
+        metric(model(inputs(1))).item()
+    report = complete(watcher)
+    assert kinds(report) == found and [seen.kind for seen in report.observations] == observed
+
+
+def test_views_of_meta_tensors_are_not_read():
+    with ampteach.watch() as watcher, torch.no_grad():
+        torch.zeros(4, 4, device="meta")[2].add_(1)
+        loud()(inputs(1))
+    assert complete(watcher).findings == []

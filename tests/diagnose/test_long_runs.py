@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import ampteach
 from ampteach.diagnose.checks import saved_step
+from ampteach.diagnose.core.readings import Meter
 
 BAD_STEP = 30
 
@@ -119,6 +121,62 @@ def test_every_micro_batch_is_kept_and_foreign_objects_are_not(tmp_path, latenes
     calls = torch.load(report.saved, weights_only=True)["calls"]
     assert [str(call["args"][0]["x"][0, 0].item()) for call in calls] == ["12.0", "nan", "14.0"]
     assert calls[0]["kwargs"] == {"cache": None} and "of type object" in report.replay
+
+
+def test_the_replay_keeps_two_models_of_one_class_apart(tmp_path):
+    student, teacher = nn.Linear(8, 4), nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(student.parameters())
+    with ampteach.watch(level="light", save_to=tmp_path) as watcher:
+        for i in range(4):
+            x = torch.randn(4, 8)
+            if i == 2:
+                before = student.weight.detach().clone()
+            with torch.autocast("cpu", torch.float16):
+                out = student(x * (1e6 if i == 2 else 1))
+                with torch.no_grad():
+                    target = teacher(x)
+                F.mse_loss(out, target).backward()
+            optimizer.step()
+    for given in (student, teacher):
+        own = given.weight.detach().clone()
+        exec(
+            watcher.report().replay, names := {"torch": torch, "ampteach": ampteach, "model": given}
+        )
+        assert torch.equal(names["model"].weight, before) and kinds(names["watcher"].report())
+        assert torch.allclose(given.weight, own, 0, 0, equal_nan=True)
+
+
+def test_an_input_that_loses_its_class_is_named(tmp_path):
+    model = nn.Sequential(loops.Apply(lambda batch: batch.x), nn.Linear(1, 1))
+    with ampteach.watch(save_to=tmp_path) as watcher, torch.no_grad():
+        model(namedtuple("Batch", "x")(torch.tensor([math.nan])))
+    assert "make a Batch" in watcher.report().replay
+
+
+def test_a_full_disk_leaves_no_half_of_a_step(tmp_path, monkeypatch):
+    def save(content, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", save)
+    with ampteach.watch(save_to=tmp_path) as watcher, torch.no_grad():
+        nn.Linear(1, 1)(torch.tensor([math.nan]))
+    assert list(tmp_path.iterdir()) == [] and "could not be saved" in str(watcher.report())
+
+
+def test_layers_that_are_called_one_by_one_are_each_read_once(monkeypatch):
+    def tensors_read(count):
+        read.clear()
+        layers = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(count)]
+        with ampteach.watch(level="light"):
+            x = torch.randn(4, 2)
+            for layer in layers:
+                x = layer(x)
+        return sum(read)
+
+    read, norms = [], Meter.norms
+    monkeypatch.setattr(Meter, "norms", lambda m, items: read.append(len(items)) or norms(m, items))
+    assert tensors_read(100) == 10 * tensors_read(10)
 
 
 def test_bad_options(tmp_path):

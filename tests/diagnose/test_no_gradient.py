@@ -25,18 +25,41 @@ def report_of(through, steps=14, **options):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("steps", [3, 14])
+def test_a_checkpoint_that_cuts_the_graph_is_a_finding(steps, level):
+    report = report_of(lambda m, x: checkpoint(m.body, x, use_reentrant=True), steps, level=level)
+    (finding,) = report.findings
+    assert (finding.kind, finding.module, finding.file) == ("no_gradient", "body", __file__)
+    assert "reentrant checkpoint" in finding.cause and not report.observations
+
+
+@pytest.mark.parametrize("steps", [3, 14])
 @pytest.mark.parametrize(
     ("through", "words"),
     [
-        (lambda m, x: m.body(x).detach(), "detached"),
+        (lambda m, x: m.body(x).detach(), "body.weight, body.bias, which got no gradient"),
         (lambda m, x: torch.no_grad()(m.body.__call__)(x), "switched off"),
-        (lambda m, x: checkpoint(m.body, x, use_reentrant=True), "reentrant checkpoint"),
     ],
 )
-def test_a_cut_is_found_and_named(through, words, steps, level):
-    (finding,) = report_of(through, steps, level=level).findings
-    assert (finding.kind, finding.module, finding.file) == ("no_gradient", "body", __file__)
-    assert words in finding.cause
+def test_a_cut_that_may_be_meant_is_an_observation(through, words, steps, level):
+    report = report_of(through, steps, level=level)
+    (seen,) = report.observations
+    assert (seen.kind, seen.module, seen.file) == ("no_gradient", "body", __file__)
+    assert words in seen.cause and not report.findings
+
+
+def test_an_unused_weight_is_named_and_its_module_is_not_accused():
+    model = loops.mlp()
+    model.mask_token = nn.Parameter(torch.zeros(16))
+    report = watched(loops.amp(model, dtype=torch.bfloat16), 12)
+    (seen,) = report.observations
+    assert "holds mask_token," in seen.cause and not report.findings
+
+
+def test_gradients_that_the_loop_drops_did_come():
+    model = loops.mlp()
+    built = loops.amp(model, dtype=torch.bfloat16, between=lambda *_: model[2].zero_grad())
+    report = watched(built, 14)
+    assert [seen.kind for seen in report.observations] == ["standing_still"] and not report.findings
 
 
 @pytest.mark.parametrize(
@@ -51,7 +74,8 @@ def test_a_cut_is_found_and_named(through, words, steps, level):
     ],
 )
 def test_healthy_loops_that_tempt_it(through):
-    assert kinds(report_of(through)) == []
+    report = report_of(through)
+    assert kinds(report) == [] and "no_gradient" not in str(report)
 
 
 def test_a_weight_that_no_optimizer_has_is_not_trainable():

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,49 @@ def test_names_and_code_stay_text():
     assert "<script>" not in page and page.count("&lt;script&gt;") >= 2
 
 
+def test_fail_raises_after_the_loop_and_ignore_holds_for_stop_too(level):
+    with pytest.raises(ampteach.FaultFound, match="of 10 updates"):
+        report_of("every_label_ignored", fail=True, level=level)
+    heard, kinds = [], ["empty_mean", "untraced"]
+    report = report_of(
+        "every_label_ignored", stop=True, ignore=kinds, on_finding=heard.append, level=level
+    )
+    assert report.attempted == 10 and report.findings == heard == [] and report.ignored
+    assert "No finding" not in str(report) and Report.from_json(report.to_json()) == report
+
+
+def test_a_gate_does_not_replace_the_loops_own_error():
+    model, optimizer, step = loops.FAULTY["log_of_zero"].build(False)
+    with pytest.raises(KeyError), ampteach.watch(model, optimizer, fail=True):
+        step(0)
+        raise KeyError
+
+
+def test_an_ignored_kind_does_not_hide_another():
+    model = loops.mlp()
+    gate = ampteach.watch(model, fail=True, ignore="scaler_rebuilt")
+    with pytest.raises(ampteach.FaultFound, match="lost_updates"), gate:
+        for i in range(24):
+            loops.amp(model, init_scale=2.0**30)[2](i)
+
+
+def test_the_headline_never_contradicts_the_state():
+    report = report_of("nan_target_times_mask")
+    for findings in ({"findings": []}, {"findings": [], "ignored": report.findings}):
+        headline = str(replace(report, **findings)).splitlines()[0]
+        assert "No finding" not in headline and "See State for the weights" in headline
+
+
+def test_a_shared_fix_is_said_once_and_the_lesson_is_linked(monkeypatch):
+    report = report_of("gram_matrix")
+    first = report.findings[0]
+    report.findings = [first, replace(first, line=1)]
+    monkeypatch.chdir(bundled.folder("notebooks"))
+    for shown in (str(report), report._repr_html_()):
+        assert shown.count("Make the operands smaller") == shown.count("as for finding 1") == 1
+    assert f'<a href="{first.lesson}.ipynb">' in report._repr_html_()
+
+
 def test_stop_raises_before_the_update():
     model, optimizer, step = loops.FAULTY["nan_target_times_mask"].build(False)
     with (
@@ -102,6 +146,8 @@ def test_misuse():
         ampteach.watch(torch.optim.SGD(model.parameters()), model)
     with pytest.raises(ValueError, match='did you mean "light"'):
         ampteach.watch(model, level="ligth")
+    with pytest.raises(ValueError, match='did you mean "overflow"'):
+        ampteach.watch(model, ignore=["overflw"])
     with pytest.raises(ValueError, match="nothing was watched"):
         ampteach.watch(model).report()
     with (

@@ -78,6 +78,36 @@ def test_a_killed_job_loses_nothing(name, tmp_path):
     assert report.state["weights"] == "roll back: non-finite"
 
 
+@pytest.mark.parametrize(
+    ("options", "code", "to_the_end"),
+    [("--fail", 1, True), ("--stop --fail --ignore singularity", 0, True), ("--stop", 1, False)],
+)
+def test_a_gate(options, code, to_the_end, tmp_path):
+    done = watch(tmp_path, f"{FAULT}print('the end')\nexit(0)", *options.split(), "train.py")
+    assert (done.returncode, "the end" in done.stdout) == (code, to_the_end)
+
+
+def test_an_observation_gives_the_command_without_the_arguments_and_fails_no_gate(tmp_path):
+    script = (
+        "import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))\n"
+        "optimizer = torch.optim.SGD(model.parameters())\nfor _ in range(3):\n"
+        "    model[1](model[0](torch.ones(2)).detach()).backward()\n    optimizer.step()\n"
+    )
+    done = watch(tmp_path, script, "--fail", "train.py", "--token", "made-up")
+    assert done.returncode == 0 and "ampteach bisect train.py ARGS" in done.stdout
+    assert "made-up" not in done.stdout
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_keeps_its_exit_code(tmp_path):
+    script = (
+        "import os, sys\nif (child := os.fork()) == 0:\n    sys.exit(7)\n"
+        "print('code', os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))\n"
+    )
+    done = watch(tmp_path, script, "train.py")
+    assert done.stdout.startswith("code 7") and "ampteach" not in done.stderr
+
+
 FOR_CUDA = """\
 import torch
 def train(rank=0):

@@ -11,6 +11,7 @@ _FRAMEWORKS = {  # the first that is on the stack counts, as the others are buil
     "lightning": ("lightning.pytorch.", "pytorch_lightning."),
     "accelerate": ("accelerate.",),
 }
+_INLINE = ("<listcomp>", "<dictcomp>", "<genexpr>", "<lambda>")  # parts of their caller
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -31,7 +32,7 @@ def framework() -> str | None:
 def whole_model(part: nn.Module) -> nn.Module:
     """The module whose method, such as Lightning's `training_step`, is calling its `part`."""
     for module, frame in _callers():
-        if module.startswith(("ampteach.diagnose.", "torch.")):
+        if module.startswith(("ampteach.diagnose.", "torch.")) or frame.f_code.co_name in _INLINE:
             continue
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         owner = frame.f_locals.get("self") if is_method else None
@@ -40,3 +41,8 @@ def whole_model(part: nn.Module) -> nn.Module:
         if any(member is part for member in owner.modules()):
             part = owner
     return part
+
+
+def is_in_forward(model: nn.Module) -> bool:
+    forwards = (frame for _, frame in _callers() if frame.f_code.co_name == "forward")
+    return any(frame.f_locals.get("self") is model for frame in forwards)

@@ -1,5 +1,6 @@
 """Events of the forward pass. No hook is put on a model, which would change what torch runs."""
 
+import threading
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,13 +18,18 @@ from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.tensors import HALF, all_local, tensors_in
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
-MOST_OUTPUTS = 16  # of one call; a model may also return all its hidden states
+MOST_OUTPUTS = 1024  # of one call
 
 
-def read_model_weights(run: Run, event: Event) -> None:
-    named = run.named_weights()
+def read_model_weights(run: Run, event: Event, model: nn.Module | None = None) -> None:
+    """Those of one model, or of all that are known."""
+    named = run.named_weights(model)
     event.readings.add("model weights", run.meter.norms([weight for _, weight in named]))
     event.readings.about["model weights"] = [name for name, _ in named]
+
+
+class _Pass(threading.local):
+    inside = training = False  # a model's call; and one with gradients
 
 
 class ModelHooks:
@@ -33,7 +39,7 @@ class ModelHooks:
         self._is_model: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         self._called: WeakSet[nn.Module] = WeakSet()  # models
         self._layers: WeakSet[nn.Module] = WeakSet()  # that have run in a training pass
-        self._inside = self._training_pass = False
+        self._pass = _Pass()
         for model in models:
             session.observe(partial(self._adopt, model))
         patches.wrap(nn.Module, "__call__", self._before_call)
@@ -46,8 +52,8 @@ class ModelHooks:
     def _before_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> After | None:
         if module.__hash__ is None:  # a dataclass, which torch itself can hardly use
             return None
-        if self._inside:
-            if self._training_pass and module not in self._layers:
+        if self._pass.inside:
+            if self._pass.training and module not in self._layers:
                 self._see_layer(module)
             return None
         if private.current_node() is not None:  # a checkpoint runs its part again
@@ -66,14 +72,14 @@ class ModelHooks:
         }
         facts = {"model": module, "args": args, "kwargs": kwargs, "autocast": autocast}
         self.session.observe(partial(self._forward, module, facts | mode))
-        self._training_pass = mode["grad_enabled"]
-        if self._training_pass and module not in self._layers:
+        self._pass.training = mode["grad_enabled"]
+        if self._pass.training and module not in self._layers:
             self._see_layer(module)
-        self._inside = True
+        self._pass.inside = True
         return partial(self._after_call, mode)
 
     def _after_call(self, mode: dict[str, bool], result: Any) -> None:
-        self._inside = False
+        self._pass.inside = False
         if result is not FAILED:
             self.session.observe(partial(self._output, mode, result))
 
@@ -85,9 +91,11 @@ class ModelHooks:
             self._is_model[module] = any(part in names for part in module.modules())
         elif any(True for _ in module.parameters()):
             self._is_model[module] = True
-            if module not in names:
-                return self._adopt(frameworks.whole_model(module))
-        return None
+        if not self._is_model[module]:
+            return None
+        whole = frameworks.whole_model(module)
+        self.run.coverage.missed_outputs |= whole is not module and frameworks.is_in_forward(whole)
+        return self._adopt(whole) if self._finding and module not in names else None
 
     def _forward(self, model: nn.Module, facts: dict[str, Any]) -> Event:
         event = new_event(self.run, events.Forward, **facts)
@@ -97,11 +105,16 @@ class ModelHooks:
         if model not in self._called:
             self._called.add(model)
             self.run.framework = self.run.framework or frameworks.framework()
-            read_model_weights(self.run, event)
+            read_model_weights(self.run, event, model)
         return event
 
     def _output(self, mode: dict[str, bool], result: Any) -> Event:
-        outputs = all_local(tensors_in(result))[:MOST_OUTPUTS]
+        # An object that has no tensors as a container may have them as attributes.
+        found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", None)))
+        outputs = all_local(found)
+        if len(outputs) > MOST_OUTPUTS or (result is not None and not found):
+            self.run.coverage.missed_outputs = True
+        del outputs[MOST_OUTPUTS:]
         event = new_event(self.run, events.Output, tensors=tuple(outputs), **mode)
         for output in outputs:
             event.readings.add("outputs", self.run.meter.values(output.amax()))

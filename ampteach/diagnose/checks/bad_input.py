@@ -51,7 +51,8 @@ class BadInput(Check):
             named = zip(
                 event.readings.about["model weights"], event.readings["model weights"], strict=True
             )
-            self._bad_weight = next((name for name, norm in named if not math.isfinite(norm)), None)
+            bad = (name for name, norm in named if not math.isfinite(norm))
+            self._bad_weight = next(bad, self._bad_weight)
 
     @when_read(Recovered)
     def forget(self, event: Recovered) -> None:

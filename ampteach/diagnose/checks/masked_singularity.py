@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ampteach.diagnose.core.check import Check, explains
-from ampteach.diagnose.core.events import Birth, Comeback
+from ampteach.diagnose.core.check import Check, explains, when_read
+from ampteach.diagnose.core.events import Backward, Birth, Comeback
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.tensors import all_finite
 
 MASKED_SINGULARITY = Kind(
     "masked_singularity",
@@ -21,6 +22,12 @@ MASKED_SINGULARITY = Kind(
 
 
 class MaskedSingularity(Check):
+    _loss_is_finite = True
+
+    @when_read(Backward)
+    def see_loss(self, event: Backward) -> None:
+        self._loss_is_finite = all_finite(event.readings["losses"])
+
     @explains(Birth, order=50)
     def infinite_derivative(self, birth: Birth) -> Fault | None:
         call = birth.call
@@ -43,10 +50,10 @@ class MaskedSingularity(Check):
     @explains(Comeback, order=50)
     def infinite_value(self, comeback: Comeback) -> Fault | None:
         fault = comeback.earlier
-        if fault.kind not in ("singularity", "overflow"):
+        if fault.kind not in ("singularity", "overflow") or not self._loss_is_finite:
             return None
         cause = (
-            f"{fault.cause} A mask keeps it out of the loss, but the backward pass multiplies it "
-            "by 0, which gives NaN."
+            f"{fault.cause} A mask or a saturating function keeps it out of the loss, but the "
+            "backward pass multiplies it by 0, which gives NaN."
         )
         return replace(fault, kind=MASKED_SINGULARITY.name, cause=cause, phase="backward", fix=None)

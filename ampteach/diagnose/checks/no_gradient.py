@@ -1,4 +1,8 @@
-"""Trainable weights that take part in the forward pass, and never get a gradient."""
+"""Trainable weights that take part in the forward pass, and never get a gradient.
+
+Sound code freezes weights by `detach` or `no_grad` too, so this is an observation. It is a finding
+only behind a reentrant checkpoint that cuts the graph, which nobody does on purpose.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -11,32 +15,32 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import End, LayerCall, Update
+from ampteach.diagnose.core.events import BackwardDone, End, LayerCall, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Retraction, Verdict
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
+from ampteach.diagnose.core.summary import Summary
 
 NO_GRADIENT = Kind(
     "no_gradient",
     order=55,
     heading="Trainable weights never get a gradient",
-    found_when="A module has run and its weights are in the optimizer, but they get no gradient "
-    "in 10 updates (or in every update of a shorter run). The finding is withdrawn if a gradient "
-    "comes later.",
-    fix="# Take out the detach(), .data or no_grad() between this module and the loss. Or, if it\n"
-    "# is meant to be frozen:\n"
-    "module.requires_grad_(False)",
+    found_when="A module's weights are in the optimizer, but get no gradient in 10 updates, "
+    "because it runs in a reentrant checkpoint none of whose inputs requires one. Any other module "
+    "that runs and gets no gradient is an observation.",
+    fix="torch.utils.checkpoint.checkpoint(..., use_reentrant=False)\n"
+    "# For a Hugging Face model:\n"
+    'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})',
+    fix_under={
+        "trainer": 'TrainingArguments(..., gradient_checkpointing_kwargs={"use_reentrant": False})'
+    },
     lesson="07_your_own_model",
     only_once=True,
 )
 UPDATES, FEWEST_UPDATES = 10, 2
-_NOT_REENTRANT = (
-    "torch.utils.checkpoint.checkpoint(..., use_reentrant=False)\n"
-    "# For a Hugging Face model:\n"
-    'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})'
-)
-_NOT_REENTRANT_IN_TRAINER = (
-    'TrainingArguments(..., gradient_checkpointing_kwargs={"use_reentrant": False})'
+_IF_MEANT = (
+    "# If these weights should train, look for a detach(), .data or no_grad() before the loss.\n"
+    "# If not, say so with requires_grad_(False)."
 )
 
 
@@ -46,6 +50,7 @@ class _Layer:
 
     when: Moment
     site: Site
+    weights: str  # their names
     grad_enabled: bool
     cut_checkpoint: bool  # it ran in a reentrant checkpoint, none of whose inputs has a gradient
     updates: int = 0
@@ -55,68 +60,74 @@ class NoGradient(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._layers: WeakKeyDictionary[nn.Module, _Layer] = WeakKeyDictionary()
-        self._suspicion: Fault | None = None
+        self._starved: list[_Layer] = []
         self._reported: Fault | None = None
 
     @at_once(LayerCall)
     def see_layer(self, event: LayerCall) -> None:
         site = event.site._replace(module=self.run.locator.names.get(event.module))
         cut = not event.grad_enabled and _in_cut_checkpoint()
-        self._layers[event.module] = _Layer(event.when, site, event.grad_enabled, cut)
+        names = (f"{site.module or ''}.{name}".lstrip(".") for name in _trainable(event.module))
+        layer = _Layer(event.when, site, ", ".join(names), event.grad_enabled, cut)
+        self._layers[event.module] = layer
 
-    @at_once(Update)
-    def see_update(self, event: Update) -> Iterator[Verdict]:
-        if not self._layers:
-            return
-        owned = set(map(id, event.optimizer.parameters()))
-        for module, layer in list(self._layers.items()):
-            weights = _trainable(module)
+    @at_once(BackwardDone)
+    def see_gradients(self, event: BackwardDone | Update) -> None:
+        """Also before the step, since a loop may freeze weights by dropping their gradients."""
+        for module in list(self._layers):
+            weights = _trainable(module).values()
             # A module that uses only some of its weights, as one with options does, is healthy.
             if not weights or any(weight.grad is not None for weight in weights):
                 del self._layers[module]
-            elif any(id(weight) in owned for weight in weights):
+
+    @at_once(Update)
+    def see_update(self, event: Update) -> Iterator[Verdict]:
+        if not self._layers and not self._starved:
+            return
+        self.see_gradients(event)
+        owned = set(map(id, event.optimizer.parameters()))
+        for module, layer in list(self._layers.items()):
+            if any(id(weight) in owned for weight in _trainable(module).values()):
                 layer.updates += 1
             elif self.run.now.step > UPDATES and not layer.updates:  # no optimizer has it
                 del self._layers[module]
-        starved = [layer for layer in self._layers.values() if layer.updates >= FEWEST_UPDATES]
-        self._suspicion = self._fault(starved) if starved else None
-        if self._reported and not any(layer.site == self._reported.site for layer in starved):
+        self._starved = [one for one in self._layers.values() if one.updates >= FEWEST_UPDATES]
+        if self._reported and not any(one.site == self._reported.site for one in self._starved):
             yield Retraction(self._reported)
             self._reported = None
-        if self._suspicion and starved[0].updates >= UPDATES:
-            self._reported = self._suspicion
-            yield self._suspicion
+        yield from self.judge(event)
 
     @at_once(End)
-    def short_run(self, event: End) -> Iterator[Fault]:
-        if self._suspicion and not self._reported:
-            yield self._suspicion
+    def judge(self, event: End | Update) -> Iterator[Fault]:
+        cut = [layer for layer in self._starved if layer.cut_checkpoint]
+        if cut and (cut[0].updates >= UPDATES or isinstance(event, End)):
+            self._reported = _fault(cut)
+            yield self._reported
 
-    def _fault(self, starved: list[_Layer]) -> Fault:
-        first = starved[0]
-        others = f" and {len(starved) - 1} more" if len(starved) > 1 else ""
-        cause = (
-            f"The weights of module {first.site.module or '(the model itself)'}{others} are in "
-            f"the optimizer, but had no gradient in any of {first.updates} updates."
+    def sum_up(self, summary: Summary) -> None:
+        if self._starved:
+            summary.observations.append(replace(_fault(self._starved), fix=_IF_MEANT))
+
+
+def _fault(starved: list[_Layer]) -> Fault:
+    first = starved[0]
+    others = f" The same holds for {len(starved) - 1} more of the modules." * (len(starved) > 1)
+    cause = (
+        f"The optimizer holds {first.weights}, which got no gradient in {first.updates} updates."
+    )
+    if first.cut_checkpoint:
+        cause += (
+            " The module runs in a reentrant checkpoint, none of whose inputs requires a gradient, "
+            "so backward never enters it."
         )
-        fault = Fault(NO_GRADIENT.name, first.when, "loop", first.site, cause)
-        if first.cut_checkpoint:
-            why = (
-                "It runs in a reentrant checkpoint, none of whose inputs requires a gradient, so "
-                "backward never enters it."
-            )
-            trainer = self.run.framework == "trainer"
-            fault = replace(fault, fix=_NOT_REENTRANT_IN_TRAINER if trainer else _NOT_REENTRANT)
-        elif not first.grad_enabled:
-            why = "It was called with gradients switched off."
-        else:
-            why = "It has run, but what it returned was detached or not used in the loss."
-        return replace(fault, cause=f"{cause} {why}")
+    elif not first.grad_enabled:
+        cause += " The module was called with gradients switched off."
+    return Fault(NO_GRADIENT.name, first.when, "loop", first.site, cause + others)
 
 
-def _trainable(module: nn.Module) -> list[nn.Parameter]:
-    own = private.own_parameters(module).values()
-    return [weight for weight in own if weight is not None and weight.requires_grad]
+def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    own = private.own_parameters(module).items()
+    return {name: weight for name, weight in own if weight is not None and weight.requires_grad}
 
 
 def _in_cut_checkpoint() -> bool:

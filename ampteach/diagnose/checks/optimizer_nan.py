@@ -25,7 +25,9 @@ OPTIMIZER_NAN = Kind(
     lesson="01_floats_and_scaling",
     fix_under={
         "trainer": "TrainingArguments(..., learning_rate=lower, max_grad_norm=1.0)",
-        "lightning": "Trainer(..., gradient_clip_val=1.0)  # and check the lr",
+        "lightning": "# Check the lr, and clip:\n"
+        "def on_before_optimizer_step(self, optimizer):"
+        "  # in the LightningModule\n    self.clip_gradients(optimizer, 1.0, 'norm')",
         "accelerate": "accelerator.clip_grad_norm_(model.parameters(), 1.0)  # and check the lr",
     },
 )

@@ -1,8 +1,12 @@
-"""Buffers that turn non-finite, or jump. An inf that was there from the start is a mask."""
+"""Buffers that turn non-finite, or jump. An inf that was there from the start is a mask.
+
+A loop may set a buffer to any value, so a jump is an observation. It is a finding only for a
+running variance that later batches contradict: it is still high, but falls as fast as it can.
+"""
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +15,7 @@ from torch import Tensor, nn
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
 from ampteach.diagnose.core.events import Arrival, End, Event, ModelFound, StepEnd
-from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.faults import Fault, Kind, Retraction, Verdict
 from ampteach.diagnose.core.readings import read_norms
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import USABLE, Summary
@@ -21,8 +25,10 @@ POISONED_BUFFER = Kind(
     "poisoned_buffer",
     order=170,
     heading="A buffer is poisoned",
-    found_when="A buffer, such as BatchNorm's running variance, becomes non-finite, or its norm "
-    "grows 100 times in one step.",
+    observed_heading="A buffer has jumped",
+    found_when="A buffer becomes non-finite. Also when BatchNorm's running variance grows 100 "
+    "times in one step, and the batches after it have a far smaller variance. Any other such jump "
+    "of a buffer is an observation.",
     fix="ampteach.fixes.recalibrate_batchnorm(model, clean_batches)  # repairs BatchNorm\n"
     "guard = ampteach.fixes.BatchNormGuard(model)  # prevents it",
     lesson="04_batchnorm_nan",
@@ -31,7 +37,12 @@ POISONED_BUFFER = Kind(
 JUMP = 100
 STILL_SPOILED = 3  # times the size that a buffer had before it jumped
 SETTLING_STEPS = 4
+FAR_SMALLER = 0.1  # a batch's variance, as a share of the running one
 FADING = 0.9  # the memory of the largest size fades, as the buffer's own memory of a batch does
+_UNPROTECTED = (
+    "Buffers are written in the forward pass, so a skipped step does not protect them. Training "
+    "can look healthy while eval mode, which uses the buffers, gives bad results."
+)
 
 
 @dataclass(eq=False)
@@ -40,13 +51,22 @@ class History:
 
     key: str  # its name in its module
     entries: int = 1
+    momentum: float | None = None  # of a running variance
     largest: float = 0.0
+    last: float = 0.0
     seen: int = 0
     usual: float = math.inf  # before it jumped
     is_mask: bool = False
+    jump: Fault | None = None
+    contradicted: bool = False  # by the batches after the jump
 
     def spoiled(self, size: float) -> bool:
-        return not self.is_mask and (not math.isfinite(size) or size > STILL_SPOILED * self.usual)
+        too_high = self.contradicted and size > STILL_SPOILED * self.usual
+        return not self.is_mask and (too_high or not math.isfinite(size))
+
+    def falls_freely(self, size: float) -> bool:
+        """Whether the latest batch has added next to nothing to a running variance."""
+        return bool(self.momentum and size <= self.last * (1 - self.momentum * (1 - FAR_SMALLER)))
 
     def see(self, size: float, training: bool) -> str | None:
         """What has happened to the buffer, if anything has."""
@@ -68,7 +88,7 @@ class History:
             return "is non-finite" if math.isfinite(largest) else None
         if settled and training and size > JUMP * largest > 0:
             self.usual = largest
-            return f"grew {size / largest:.2g} times in one step, because of an outlier"
+            return f"grew {size / largest:.2g} times in one step"
         return None
 
 
@@ -94,18 +114,26 @@ class PoisonedBuffer(Check):
         self._spoiled: list[_Buffer] = []
         self._fault: Fault | None = None
         self._seen_model = False
+        self._jump: Fault | None = None  # the first
+        self._outlier: Fault | None = None  # the jump that is a finding, unless more has happened
 
-    def _find(self) -> None:
-        self._buffers = {k: b for k, b in self._buffers.items() if b.module() is not None}
-        for module, name in list(self.run.locator.names.items()):
+    def _find(self, modules: Iterable[nn.Module]) -> list[_Buffer]:
+        """Returns the new ones."""
+        new = {}
+        for module in modules:
             self._seen_model = True
             for key, tensor in private.own_buffers(module).items():
-                if (id(module), key) not in self._buffers and local(tensor) is not None:
-                    history = History(key, tensor.numel())  # type: ignore[union-attr]
-                    self._buffers[id(module), key] = _Buffer(weakref.ref(module), name, history)
+                known = self._buffers.get((id(module), key))
+                if (not known or known.module() is None) and (own := local(tensor)) is not None:
+                    momentum = getattr(module, "momentum", None) if key == "running_var" else None
+                    name = self.run.locator.names.get(module, "")
+                    history = History(key, own.numel(), momentum)
+                    new[id(module), key] = _Buffer(weakref.ref(module), name, history)
+        self._buffers |= new
+        return list(new.values())
 
-    def _alive(self) -> tuple[list[_Buffer], list[Tensor]]:
-        wanted = (b for b in self._buffers.values() if not b.history.is_mask)
+    def _alive(self, buffers: Iterable[_Buffer]) -> tuple[list[_Buffer], list[Tensor]]:
+        wanted = (b for b in buffers if not b.history.is_mask)
         pairs = [(buffer, t) for buffer in wanted if (t := buffer.tensor()) is not None]
         return [buffer for buffer, _ in pairs], [tensor for _, tensor in pairs]
 
@@ -113,9 +141,13 @@ class PoisonedBuffer(Check):
     @at_once(StepEnd)
     @at_once(End)
     def measure(self, event: Event) -> None:
-        if event.close or isinstance(event, ModelFound):
-            self._find()
-        buffers, tensors = self._alive()
+        if isinstance(event, ModelFound):
+            buffers, tensors = self._alive(self._find(event.model.modules()))
+        else:
+            if event.close:
+                self._buffers = {k: b for k, b in self._buffers.items() if b.module() is not None}
+                self._find(list(self.run.locator.names))
+            buffers, tensors = self._alive(self._buffers.values())
         if buffers:
             event.readings.add("buffers", self.run.meter.norms(tensors))
             event.readings.about["buffers"] = [
@@ -127,38 +159,54 @@ class PoisonedBuffer(Check):
     @when_read(ModelFound)
     @when_read(StepEnd)
     @when_read(End)
-    def judge(self, event: Event) -> Iterator[Fault]:
+    def judge(self, event: Event) -> Iterator[Verdict]:
         if "buffers" not in event.readings:
             return
-        self._spoiled = []
+        if not isinstance(event, ModelFound):
+            self._spoiled = []
         readings = event.readings
         for (buffer, training), size in zip(
             readings.about["buffers"], readings["buffers"], strict=True
         ):
-            if what := buffer.history.see(size, training):
-                yield from self._faults(buffer, what, event)
-            if buffer.history.spoiled(size):
+            history = buffer.history
+            what = history.see(size, training)
+            if what and not math.isfinite(size):
+                yield from self._non_finite(buffer, what, event)
+            elif what:
+                history.jump, history.contradicted = self._describe(buffer, what, event), False
+                self._jump = self._jump or history.jump
+            elif history.jump and not history.contradicted and history.falls_freely(size):
+                history.contradicted = True
+                if history.spoiled(size):
+                    more = f" The batches after that have a far smaller variance. {_UNPROTECTED}"
+                    self._outlier = replace(history.jump, cause=history.jump.cause + more)
+                    yield self._outlier
+            history.last = size
+            if history.spoiled(size):
                 self._spoiled.append(buffer)
+        if self._outlier and not self._spoiled and not self._fault:  # they have forgotten it
+            yield Retraction(self._outlier)
+            self._outlier = None
 
-    def _faults(self, buffer: _Buffer, what: str, event: Event) -> Iterator[Fault]:
+    def _describe(self, buffer: _Buffer, what: str, event: Event) -> Fault:
         run, tensors = self.run, [t for t in [buffer.tensor()] if t is not None]
-        if origin := run.origin(tensors):
-            yield replace(origin, reached="a buffer")
         site = run.writers.first(tensors) or run.last_site.get(buffer.module_name) or event.site
-        cause = (
-            f"{buffer.label} {what}. Buffers are written in the forward pass, so a skipped step "
-            "does not protect them. Training can look healthy while eval mode, which uses the "
-            "buffers, gives bad results."
-        )
+        place, operands = site._replace(module=buffer.module_name), list(map(describe, tensors))
+        cause = f"{buffer.label} {what}."
+        return Fault(POISONED_BUFFER.name, event.when, "forward", place, cause, None, operands)
+
+    def _non_finite(self, buffer: _Buffer, what: str, event: Event) -> Iterator[Fault]:
+        tensors = [t for t in [buffer.tensor()] if t is not None]
+        if origin := self.run.origin(tensors):
+            yield replace(origin, reached="a buffer")
+        fault = self._describe(buffer, what, event)
+        cause = f"{fault.cause} {_UNPROTECTED}"
         if any(tensor.dtype == torch.float16 for tensor in tensors):
             cause += (
                 " This buffer is fp16, where a variance overflows easily: use autocast, not "
                 ".half()."
             )
-        place, operands = site._replace(module=buffer.module_name), list(map(describe, tensors))
-        self._fault = Fault(
-            POISONED_BUFFER.name, event.when, "forward", place, cause, None, operands
-        )
+        self._fault = replace(fault, cause=cause)
         yield self._fault
 
     @explains(Arrival, order=10)
@@ -170,10 +218,11 @@ class PoisonedBuffer(Check):
         return self._fault if known else None
 
     def sum_up(self, summary: Summary) -> None:
-        buffers, tensors = self._alive()
+        summary.observations += filter(None, [self._jump])
+        buffers, tensors = self._alive(self._buffers.values())
         sizes = zip(buffers, read_norms(tensors), strict=True)
         spoiled = [b for b, size in sizes if b.history.spoiled(size)] if buffers else self._spoiled
-        if labels := sorted(buffer.label for buffer in spoiled):
+        if labels := sorted({buffer.label for buffer in spoiled}):
             more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
             summary.judge("buffers", f"roll back or recalibrate: {labels[0]}{more}")
         elif self._seen_model:

@@ -4,6 +4,7 @@ Damage may be known only a step or two later, so each step is copied on its devi
 and the copy is dropped once the step is known to have been healthy.
 """
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,6 +27,7 @@ from ampteach.diagnose.core.tensors import DEEPEST_NESTING, is_plain
 STEP_BYTES = 256 * 2**20
 MOST_STEPS = 3  # the one that is running, and those whose readings are on their way
 FORMAT_VERSION = 1
+_CONTAINERS = (dict, OrderedDict, list, tuple, torch.Size)
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -35,6 +37,7 @@ class _Step:
     calls: list[dict[str, Any]] = field(default_factory=list)
     targets: list[Any] = field(default_factory=list)
     weights: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by the model's id
+    models: dict[int, int] = field(default_factory=dict)  # a number for each, by its id
     left_out: dict[str, None] = field(default_factory=dict)
     room: int = field(default_factory=lambda: STEP_BYTES)
 
@@ -48,6 +51,9 @@ class _Step:
                 return None
             self.room -= value.nbytes
             return value.as_subclass(Tensor).detach().clone()
+        if isinstance(value, Mapping | list | tuple) and type(value) not in _CONTAINERS:
+            name = type(value).__name__
+            self.left_out[f"the class of an input, so make a {name} of its parts again"] = None
         if depth and isinstance(value, Mapping) and all(type(key) in _SIMPLE for key in value):
             return {key: self.copy(part, depth - 1) for key, part in value.items()}
         if depth and isinstance(value, list | tuple):
@@ -92,6 +98,8 @@ class SavedStep(Check):
         step, model = self._step(event.when.tick), _unwrapped(event.model)
         call = {
             "model": type(model).__name__,
+            "instance": step.models.setdefault(id(model), len(step.models)),
+            "grad_enabled": event.grad_enabled,
             "args": step.copy(event.args),
             "kwargs": step.copy(event.kwargs),
             "random_state": random_state(),
@@ -170,8 +178,13 @@ def _write_new(folder: Path, stem: str, content: object) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     names = (f"{stem}.pt" if n == 1 else f"{stem}_{n}.pt" for n in count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
-    with path.open("xb") as file:
-        torch.save(content, file)
+    file = path.open("xb")
+    try:
+        with file:
+            torch.save(content, file)
+    except BaseException:  # half a file would only mislead
+        path.unlink()
+        raise
     return path
 
 
@@ -181,17 +194,22 @@ def _replay(path: Path, step: _Step) -> str:
     if not step.calls:
         lines += [f"{load})", "# Then run the step inside ampteach.watch(level='full')."]
         return "\n".join(lines)
-    last = step.calls[-1]
+    last = next((call for call in reversed(step.calls) if call["grad_enabled"]), step.calls[-1])
+    number, several = last["instance"], len(step.models) > 1
+    which = f", number {number + 1} of the {len(step.models)} that the step calls" * several
+    lines.append(f"# model: your {last['model']}{which}")
+    if any(call["model"] == last["model"] and call["instance"] != number for call in step.calls):
+        lines += [
+            "import copy",
+            "model = copy.deepcopy(model)  # so that no other model gets these weights",
+        ]
     lines += [
-        f"# model: your {last['model']}",
         "device = next(model.parameters()).device",
         f"{load}, map_location=device)",
         'with ampteach.watch(model, level="full") as watcher:',
         '    for call in saved["calls"]:',
     ]
-    body = []
-    if any(call["model"] != last["model"] for call in step.calls):
-        body += [f'if call["model"] != {last["model"]!r}:', "    continue"]
+    body = [f'if call["instance"] != {number}:', "    continue"] * several
     body += [
         'model.train(call["training"]).load_state_dict(call["weights"], strict=False)',
         'torch.set_rng_state(call["random_state"]["cpu"].cpu())',

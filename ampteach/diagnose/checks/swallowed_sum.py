@@ -155,6 +155,7 @@ class SwallowedSum(Check):
 
     def _fault(self, call: Call, track: Track, result: Tensor) -> Fault:
         dtype, run = result.dtype, self.run
+        run.coverage.saw_half = True  # also if a cast is all that there was
         weights = {storage_id(weight): name for name, weight in run.named_weights()}
         kind, fix, what = SWALLOWED_SUM.name, None, "this sum"
         phase = "forward" if call.site.module is not None or result.requires_grad else "loop"

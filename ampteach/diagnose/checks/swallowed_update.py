@@ -1,7 +1,13 @@
-"""16-bit weights that stay where they are although their gradients are not zero."""
+"""16-bit weights that stay where they are although their gradients are not zero.
 
+A sample of each weight is compared with what it was up to 8 updates before. Every schedule has
+learning rates too low for 16 bits, at its start or its end. So this is a finding only near the
+highest learning rate, and otherwise an observation.
+"""
+
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -12,6 +18,7 @@ from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Suspicion, Verdict
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import HALF, describe, local
 from ampteach.diagnose.rerun import causes
 
@@ -20,34 +27,49 @@ SWALLOWED_UPDATE = Kind(
     order=210,
     heading="Updates are too small for 16-bit weights",
     found_when="90% of the elements of a 16-bit weight do not change on 8 updates in a row, "
-    "although they have gradients. With an optimizer from outside torch, it is found when a third "
-    "of the update is lost on 6 steps in a row and nothing compensates for that.",
+    "although they have gradients. During a warm-up, or below half of the highest learning rate, "
+    "that is an observation. With an optimizer from outside torch, it is found when a third of the "
+    "update is lost on 6 steps in a row and nothing compensates for that.",
     fix="model.float()  # keep the weights in fp32, and compute under torch.autocast",
     lesson="08_bf16",
 )
-SAMPLE = 2048  # entries of each weight
+SAMPLE = 4096  # entries of each weight
 FEWEST_ENTRIES = 8
 STUCK_SHARE, STUCK_UPDATES = 0.9, 8
+NEAR_PEAK = 0.5  # of the highest learning rate
 
 
 @dataclass
 class _Stuck:
     since: Moment
+    rate: float  # the learning rate then
     updates: int = 0
+
+
+@dataclass
+class _History:
+    """Of one optimizer."""
+
+    samples: dict[int, deque[Tensor]] = field(default_factory=dict)  # by the weight's id
+    peak_rate: float = 0.0
+    stuck: _Stuck | None = None
 
 
 class SwallowedUpdate(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []  # weight, sample, has a gradient
-        self._stuck: WeakKeyDictionary[OptimizerRecord, _Stuck] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[OptimizerRecord, _History] = WeakKeyDictionary()
+        self._observed: Fault | None = None
+        self._too_short = False
 
     def wants_close_step(self) -> bool:
-        return bool(self._stuck)
+        return any(history.stuck for history in self._histories.values())
 
     @at_once(Update)
     def sample(self, event: Update) -> None:
-        self._before = []
+        history = self._histories.setdefault(event.optimizer, _History())
+        earlier, history.samples, self._before = history.samples, {}, []
         judged = event.close and (event.optimizer.is_stock or not self.run.full)
         for group in event.optimizer.groups() if judged else ():
             lr = group.get("lr")
@@ -56,56 +78,72 @@ class SwallowedUpdate(Check):
                 if p.dtype in HALF and p.grad is not None and not p.grad.is_sparse:
                     weight, gradient = local(p), local(p.grad)
                     if weight is not None and gradient is not None:
-                        pushed = (_sample(gradient) != 0) & moving
-                        self._before.append((weight, _sample(weight).clone(), pushed))
+                        samples = earlier.get(id(p)) or deque(maxlen=STUCK_UPDATES)
+                        samples.append(_sample(weight).clone())
+                        history.samples[id(p)] = samples
+                        self._before.append((weight, samples[0], (_sample(gradient) != 0) & moving))
 
     @at_once(StepEnd)
     def count(self, event: StepEnd) -> None:
         before, self._before = self._before, []
+        meter = self.run.meter
         for weight, old, pushed in before:
             counts = torch.stack([pushed & (_sample(weight) == old), pushed]).sum(1)
-            event.readings.add("unmoved and pushed", self.run.meter.values(counts))
+            event.readings.add("unmoved and pushed", meter.values(counts))
         event.readings.about["unmoved and pushed"] = [ref(weight) for weight, *_ in before]
+        for group in event.optimizer.groups() if before else ():
+            rate = group.get("lr")
+            numbers = meter.values(rate) if isinstance(rate, Tensor) else [rate or 0.0]
+            event.readings.add("lr", numbers)
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> Iterator[Verdict]:
         if not event.close or event.skipped or event.ruined:
             return
-        counts = event.readings["unmoved and pushed"]
-        rows = zip(
-            counts[::2], counts[1::2], event.readings.about["unmoved and pushed"], strict=True
-        )
-        shares = [
-            (unmoved / pushed, w()) for unmoved, pushed, w in rows if pushed >= FEWEST_ENTRIES
-        ]
+        readings, history = event.readings, self._histories.setdefault(event.optimizer, _History())
+        rate = max(readings["lr"], default=0.0)
+        history.peak_rate = max(history.peak_rate, rate)
+        counts = readings["unmoved and pushed"]
+        rows = zip(counts[::2], counts[1::2], readings.about["unmoved and pushed"], strict=True)
+        shares = [(still / pushed, w()) for still, pushed, w in rows if pushed >= FEWEST_ENTRIES]
         share, weight = max(shares, key=lambda pair: pair[0], default=(0, None))
         if weight is None or share < STUCK_SHARE:
-            self._stuck.pop(event.optimizer, None)
+            history.stuck, self._observed, self._too_short = None, None, False
             return
-        stuck = self._stuck.setdefault(event.optimizer, _Stuck(event.when))
+        stuck = history.stuck = history.stuck or _Stuck(event.when, rate)
         stuck.updates += 1
+        self._too_short = event.optimizer.applied + 1 < STUCK_UPDATES
+        if stuck.updates < STUCK_UPDATES and not self._too_short:
+            return
+        cause = (
+            f"In {stuck.updates} updates in a row, {share:.0%} of the sampled elements of "
+            f"{self.run.name_of(weight) or 'a weight'} that had a gradient did not change. Of the "
+            f"{len(shares)} 16-bit weight tensors that are trained, "
+            f"{sum(one >= STUCK_SHARE for one, _ in shares)} had at least 90% of their elements "
+            f"unchanged. {causes.smallest_change(weight.dtype, 'weight')}"
+        )
+        site = self.run.at_weight(event.site, weight)
+        fault = Fault(SWALLOWED_UPDATE.name, stuck.since, "optimizer", site, cause)
+        if event.optimizer.is_stock:
+            rates = f" The learning rate was {rate:.2g}; its highest was {history.peak_rate:.2g}."
+            self._observed = replace(fault, cause=cause + rates)
         if stuck.updates < STUCK_UPDATES:
             return
-        del self._stuck[event.optimizer]
+        history.stuck = None
         if not event.optimizer.is_stock:
             # It may carry over what does not land. Only its operators can tell.
             yield Suspicion()
-            return
-        cause = (
-            f"On {STUCK_UPDATES} updates in a row, {share:.0%} of the entries of "
-            f"{self.run.name_of(weight) or 'a weight'} that had a gradient did not change. "
-            f"{causes.smallest_change(weight.dtype, 'weight')}"
-        )
-        yield Fault(
-            SWALLOWED_UPDATE.name,
-            stuck.since,
-            "optimizer",
-            self.run.at_weight(event.site, weight),
-            cause,
-            operands=[describe(weight)],
-            fix=self.run.upcast_fix(),
-            reached="the weights",
-        )
+        elif rate <= stuck.rate >= NEAR_PEAK * history.peak_rate:
+            fix = self.run.upcast_fix()
+            yield replace(fault, operands=[describe(weight)], fix=fix, reached="the weights")
+
+    def sum_up(self, summary: Summary) -> None:
+        summary.observations += filter(None, [self._observed])
+        if self._too_short:
+            summary.caveats.append(
+                "Some 16-bit weights have hardly changed. The run is too short to tell whether "
+                f"their updates are rounded away; watch at least {STUCK_UPDATES} updates."
+            )
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -9,6 +9,11 @@ NOTHING_WATCHED = (
     "`with ampteach.watch():` around the loop itself; if the loop runs in processes that "
     "torch.multiprocessing.spawn has not started, then inside each of them."
 )
+_OTHER_TRAINERS = "Other threads trained at the same time, and were not watched."
+_GAVE_UP = (
+    "Several threads trained at the same time, so the watch stopped looking. Train one model at a "
+    "time, or each in a process of its own."
+)
 
 
 @dataclass
@@ -17,11 +22,16 @@ class Coverage:
     saw_half: bool = False
     emulated: bool = False  # "cuda" has meant the CPU
     missed_operators: bool = False  # the full level has seen a loop that it could not trace
+    missed_outputs: bool = False  # of a model that was not called as such, or returned no tensor
+    other_trainers: bool = False  # threads that trained beside the one that is watched
+    gave_up: bool = False  # because of those
     autocast_devices: set[str] = field(default_factory=set)  # the device types that were asked for
     half_autocast_devices: set[str] = field(default_factory=set)  # and those where it took effect
 
     def caveat(self, traced: bool) -> str | None:
         """What a report must say first. `traced`: every operator was seen."""
+        if self.other_trainers:
+            return _GAVE_UP if self.gave_up else _OTHER_TRAINERS
         if not self.saw_work and not self.saw_half:
             return NOTHING_WATCHED
         if self.saw_half:

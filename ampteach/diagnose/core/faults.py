@@ -30,6 +30,7 @@ class Kind:
     fix: str
     lesson: str
     fix_under: Mapping[str, str] = field(default_factory=dict)  # where a framework owns the loop
+    observed_heading: str = ""  # as an observation, where `heading` would say too much
     only_once: bool = False  # one finding in all, rather than one for each line
     effect_of: tuple[str, ...] = ()  # it is left out after a finding of one of these kinds
     always_last: bool = False  # it is an effect of the others, whenever it began

@@ -49,6 +49,8 @@ class Run:
         self.last_site: dict[str | None, Site] = {}  # of each module's latest forward operator
         self.writers, self.recent, self.casts = Writers(), Recent(), Casts()
         self.exchanged: WeakSet[UntypedStorage] = WeakSet()  # by collectives
+        self.onlooker: Callable[..., None] | None = None  # follows the loss scale, at times
+        self.unwritten: WeakSet[UntypedStorage] = WeakSet()  # as torch.empty has made them
         self.following: set[object] = set()  # checks that ask for every operator's call
 
     def note(self, gap: str) -> None:
@@ -64,16 +66,19 @@ class Run:
         """The updates attempted before then. Where nothing is trained, the passes of a model."""
         return when.step if self.trains else when.forward_passes
 
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Of all the models that are known and alive."""
-        for module, name in list(self.locator.names.items()):
+    def named_parameters(
+        self, model: nn.Module | None = None
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Of one model, or of all that are known and alive."""
+        names = self.locator.names
+        for module in list(names if model is None else model.modules()):
             for key, parameter in private.own_parameters(module).items():
-                if parameter is not None:
-                    yield f"{name}.{key}".lstrip("."), parameter
+                if parameter is not None and module in names:
+                    yield f"{names[module]}.{key}".lstrip("."), parameter
 
-    def named_weights(self) -> list[tuple[str, Tensor]]:
+    def named_weights(self, model: nn.Module | None = None) -> list[tuple[str, Tensor]]:
         """The same, as far as this process can read them."""
-        shards = ((name, local(parameter)) for name, parameter in self.named_parameters())
+        shards = ((name, local(parameter)) for name, parameter in self.named_parameters(model))
         return [(name, shard) for name, shard in shards if shard is not None]
 
     def name_of(self, weight: Tensor) -> str | None:

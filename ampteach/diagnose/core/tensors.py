@@ -35,7 +35,8 @@ def readable(value: object) -> TypeGuard[Tensor]:
         and tensor.dtype in NAMES
         and tensor.layout is torch.strided
         and not tensor.is_nested
-        and tensor.data_ptr() != 0  # as it is for an empty, a meta or a lazily zero tensor
+        and not tensor.is_meta
+        and tensor.data_ptr() != 0  # as it is for an empty or a lazily zero tensor
     )
 
 

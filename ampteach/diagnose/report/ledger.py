@@ -141,9 +141,10 @@ class Ledger:
         covered = {*self._ignore, *(key[0] for key in self._entries)}
         script = self.run.script
         decide = _BISECT_SCRIPT.format(script) if script else _BISECT_FUNCTION
-        observations = []
+        observations, observed = [], {fault.kind for fault in faults}
         for fault in faults:
-            if fault.kind not in covered and not self._is_effect(fault):
+            explained = self._is_effect(fault) or observed & set(KINDS[fault.kind].effect_of)
+            if fault.kind not in covered and not explained:
                 observation = self._finding(_Entry(fault, finding_of(fault).source, fault.when))
                 observation.fix = f"{fault.fix}\n{decide}" if fault.fix else decide
                 observations.append(observation)
@@ -161,7 +162,8 @@ class Ledger:
     def report(self, summary: Summary) -> Report:
         run = self.run
         self.see_rank()
-        caveats = [run.coverage.caveat(traced=run.full), *([] if self else summary.caveats)]
+        moot = self._entries or run.coverage.gave_up
+        caveats = [run.coverage.caveat(traced=run.full), *([] if moot else summary.caveats)]
         return Report(
             findings=self.findings(),
             observations=self._observations(summary.observations),

@@ -12,16 +12,17 @@ from ampteach.diagnose.core.summary import NOT_SEEN, USABLE, Headroom
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
 WIDTH = 86
-SHOWN_LAYERS = 3
+SHOWN_LAYERS, SHOWN_OPTIMIZERS = 3, 4
 CODE_ROWS = ("code", "fix", "next")
 OBSERVATIONS_TITLE = "Observations: these were measured, but sound training can show them too"
 REPLAY_TITLE = "To run the first damaged step again"
 HEADROOM_TITLE = "Largest matmul and convolution outputs, by module"
 
 
-def heading(finding: FindingFields) -> str:
-    kind = finding.kind
-    return f"{KINDS[kind].heading} ({kind})" if kind in KINDS else kind
+def heading(finding: FindingFields, observed: bool = False) -> str:
+    if (kind := KINDS.get(finding.kind)) is None:
+        return finding.kind
+    return f"{(observed and kind.observed_heading) or kind.heading} ({kind.name})"
 
 
 def rows(finding: FindingFields) -> dict[str, str]:
@@ -49,7 +50,8 @@ def numbered(
         named = rows(finding)
         if (first := first_with.setdefault(finding.fix, number)) != number:
             named["fix"] = f"as for {noun} {first}"
-        yield f"{number}. {heading(finding)}", {labels.get(k, k): v for k, v in named.items()}
+        title = f"{number}. {heading(finding, observed)}"
+        yield title, {labels.get(k, k): v for k, v in named.items()}
 
 
 def _when(finding: FindingFields) -> str:
@@ -125,7 +127,7 @@ def headline(report: ReportFields[Any]) -> str:
         sentences.append(f"See State for the {' and the '.join(spoiled)}.")
     if report.attempted:
         each = "; ".join(f"{u.optimizer}: {u.applied} of {u.attempted}" for u in report.updates)
-        detail = f" ({each})" if len(report.updates) > 1 else ""
+        detail = f" ({each})" if 1 < len(report.updates) <= SHOWN_OPTIMIZERS else ""
         sentences.append(f"{report.applied} of {report.attempted} updates were applied{detail}.")
     if report.ended_by:
         sentences.append(f"The loop ended with {report.ended_by}.")

@@ -36,6 +36,7 @@ class _Route:
     def __init__(self, op: Any, handlers: list[Handler]) -> None:
         self.operator = operator = Operator(op)
         self.call, self.ignored = operator.call, operator.ignored
+        self.allocates = op is torch.ops.aten.empty.memory_format
         # Under inference_mode, linear, matmul and .to arrive whole.
         self.composite = not operator.opaque and private.is_composite(op)
         if operator.name in RUN_WHOLE:
@@ -84,15 +85,23 @@ class Tracer(private.DispatchMode):
         if route.ignored or self.resting:
             if route.operator.collective:
                 self._guarded(route, self._see_exchange, args, kwargs)
-            return route.call(*args, **kwargs)
+            result = route.call(*args, **kwargs)
+            if route.allocates and tensors.is_plain(result) and private.current_node() is None:
+                self.run.unwritten.add(result.untyped_storage())
+            return result
         if route.before and self.run.close and not devices.capturing():
             for handle in route.before:
                 handle(Overwrite(route.operator, args, kwargs))
+        onlooker = self.run.onlooker
+        if onlooker and route.operator.mutable:
+            self._guarded(route, self._show, args, kwargs, None, sys._getframe().f_back)
         try:
             result = route.call(*args, **kwargs)
         except Exception as error:
             self._guarded(route, self._see_failure, args, error)
             raise
+        if onlooker and not route.operator.mutable:
+            self._guarded(route, self._show, args, kwargs, result, sys._getframe().f_back)
         try:
             self._observe(route, args, kwargs, result, sys._getframe().f_back)
         except Exception as error:
@@ -116,6 +125,10 @@ class Tracer(private.DispatchMode):
     def _note_failure(self, route: _Route, error: Exception) -> None:
         """The reader's loop goes on, whatever happens here."""
         self.run.note(f"{route.operator.name} could not be read: {type(error).__name__}.")
+
+    def _show(self, route: _Route, *call: Any) -> None:
+        if self.run.onlooker and not devices.capturing():
+            self.run.onlooker(route.operator, *call)
 
     def _before_write(self, route: _Route, args: Any, kwargs: Any) -> None:
         self.backlog.before_write(route.operator.targets(args, kwargs))
@@ -217,10 +230,11 @@ class Tracer(private.DispatchMode):
         if operator.mutable:
             for tensor in results:
                 run.writers.see(tensor, site)
+                run.unwritten.discard(tensor.untyped_storage())
         if not coverage.saw_half:
             coverage.saw_work |= operator.product or site.module is not None
-            # Casting or initialising a model's weights is no arithmetic yet.
-            computes = coverage.saw_work or operator.arithmetic
+            # Casting weights, to build a model or to save one, is no arithmetic.
+            computes = operator.arithmetic or site.module is not None
             coverage.saw_half = computes and results[0].dtype in HALF
 
     def _site_of(self, caller: FrameType) -> Site:

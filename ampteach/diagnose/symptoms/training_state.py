@@ -1,9 +1,11 @@
 """Whether the weights and the optimizer's state can still be used.
 
 A script's model is often gone by the time of the report. So an optimizer's tensors are measured at
-the moment that it is freed, which keeps nothing alive.
+the moment that it is freed, which keeps nothing alive. An infinity that a weight had from the start
+is a mask, unless it has done damage.
 """
 
+import math
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,11 +15,28 @@ from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import devices
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import Backward, End, Event, Forward, StepEnd
+from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.optimizers import OptimizerRecord, state_tensors
 from ampteach.diagnose.core.readings import Meter, Numbers, read_norms
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.summary import USABLE, Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local
+
+NON_FINITE_STATE = Kind(
+    "non_finite_state",
+    order=280,
+    heading="The training state is not finite",
+    found_when="The weights or the optimizer's state contain NaN or inf when the report is made, "
+    "and no other finding accounts for that.",
+    fix="model.load_state_dict(checkpoint['model'])  # the last one that is finite\n"
+    "optimizer.load_state_dict(checkpoint['optimizer'])\n"
+    "# If the state grew too large, clip the gradients from there on.",
+    lesson="07_your_own_model",
+    only_once=True,
+    effect_of=("optimizer_nan", "rounded_state"),
+    always_last=True,
+)
 
 
 @dataclass
@@ -35,11 +54,14 @@ class TrainingState(Check):
         self._finalizers: dict[OptimizerRecord, Any] = {}
         self._meter = Meter()
         self._left: list[tuple[Numbers, Numbers]] = []  # the weights and state of the last to go
-        self._first_weights: list[float] = []  # of a model that nothing has trained
+        self._first_weights: dict[str, float] = {}  # of models that nothing has trained
+        self._update = Site()
 
     @at_once(Forward)
     @at_once(StepEnd)
     def keep_track(self, event: Event) -> None:
+        if isinstance(event, StepEnd):
+            self._update = event.site._replace(module=None)
         if self._left and isinstance(event, StepEnd):  # another optimizer has taken over
             self._left, self._meter = [], Meter()
         for optimizer, record in self.run.optimizers.items():
@@ -69,21 +91,30 @@ class TrainingState(Check):
     @when_read(Forward)
     @when_read(Backward)
     def see_first_weights(self, event: Event) -> None:
-        self._first_weights = event.readings["model weights"] or self._first_weights
+        names = event.readings.about.get("model weights", ())
+        self._first_weights.update(zip(names, event.readings["model weights"], strict=True))
 
     def sum_up(self, summary: Summary) -> None:
-        records = list(self.run.optimizers.values())
-        tensors = [weight for _, weight in self.run.named_weights()]
-        weights = read_norms(tensors + [w for record in records for w in record.weights()])
+        run, records = self.run, list(self.run.optimizers.values())
+        tensors = [weight for _, weight in run.named_weights()]
+        tensors += [weight for record in records for weight in record.weights()]
+        weights = read_norms(list({id(tensor): tensor for tensor in tensors}.values()))
         state = read_norms([tensor for record in records for tensor in record.state()])
         self._meter.send().read()
         state += [norm for _, left in self._left for norm in left.values]
-        weights = weights or [norm for left, _ in self._left for norm in left.values]
-        if weights := weights or self._first_weights:
-            summary.judge("weights", _verdict(weights))
+        first = list(self._first_weights.values())
+        weights = weights or [norm for left, _ in self._left for norm in left.values] or first
+        explained = run.stage is Stage.DAMAGED
+        if weights:
+            masked = not explained and weights.count(math.inf) <= first.count(math.inf)
+            finite = not any(map(math.isnan, weights)) if masked else all_finite(weights)
+            self._judge(summary, "weights", finite, explained)
         if records or self._left:
-            summary.judge("optimizer state", _verdict(state))
+            self._judge(summary, "optimizer state", all_finite(state), explained)
 
-
-def _verdict(norms: list[float]) -> str:
-    return USABLE if all_finite(norms) else "roll back: non-finite"
+    def _judge(self, summary: Summary, part: str, finite: bool, explained: bool) -> None:
+        summary.judge(part, USABLE if finite else "roll back: non-finite")
+        if not finite and not explained:
+            cause = f"There is NaN or inf in the {part}. It was not observed when that began."
+            fault = Fault(NON_FINITE_STATE.name, self.run.now, "loop", self._update, cause)
+            summary.faults.append(fault)

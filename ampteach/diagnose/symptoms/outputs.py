@@ -1,7 +1,8 @@
 """Damage that no backward pass sees: a non-finite output, and an exception that it causes.
 
 Without gradients, such an output is damage at once. With them it is held back, since a loop may
-test its loss and skip the batch: if training then goes on, it was guarded.
+test its loss and skip the batch: if training then goes on, `lost_batches` counts that batch. A NaN
+that the loop reads after a pass without gradients is a validation metric.
 """
 
 import linecache
@@ -13,15 +14,20 @@ from traceback import walk_tb
 
 from torch import Tensor
 
+from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import PRODUCTS
 from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, End, NanRead, OperatorFailed, Output
+from ampteach.diagnose.core.events import Backward, End, Forward, NanRead, OperatorFailed, Output
 from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Verdict
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import where_raised
+from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local, finite, tensors_in
 
+# A sound metric is NaN too if it has nothing to count, or if the data has gaps.
+_OF_SOUND_METRICS = ("empty_mean", "bad_input", "untraced", "precondition")
 SEARCHED_FRAMES = 4  # the innermost of an exception, for a non-finite variable
+METRIC = "a metric that the loop reads"
 _ABOUT_VALUES = re.compile(
     r"\b(is_?)?(nans?|infs?|finite)\b|infinity|invalid values|between 0 and 1"
     r"|positive.definite|failed to converge",
@@ -45,12 +51,24 @@ class Outputs(Check):
         self._reported: Fault | None = None
         self._failed: tuple[str, Fault] | None = None  # an operator's error, and its bad operand
         self._inf_is_meant = self._last_was_bad = False
+        self._warming_up = False  # on an input from torch.empty
+        self._metric: Fault | None = None  # the first NaN metric that may be meant
+
+    @at_once(Forward)
+    def see_inputs(self, event: Forward) -> None:
+        unwritten = self.run.unwritten
+        inputs = all_local(tensors_in((event.args, event.kwargs))) if unwritten else []
+        fresh = (t for t in inputs if not private.version(t) and not t.requires_grad)
+        self._warming_up = any(tensor.untyped_storage() in unwritten for tensor in fresh)
 
     @when_read(Output)
     def output(self, event: Output) -> Iterator[Verdict]:
         self._last, self._last_damage = event.for_later(), None
         largest = event.readings["outputs"]
         self._last_was_bad = not all_finite(largest)
+        if self._warming_up and self._last_was_bad and not self.run.trains:
+            self.run.note("A non-finite output for an input that torch.empty had left unwritten.")
+            return
         bad = [
             tensor for tensor, value in zip(event.tensors, largest, strict=False) if _is_bad(value)
         ]
@@ -85,6 +103,22 @@ class Outputs(Check):
                 self._printed = self._printed or damage
             else:
                 yield damage
+        elif not self._last.grad_enabled and not self._last_damage:
+            zero_by_zero = origin.kind == "singularity" and origin.op == "div"
+            if zero_by_zero or origin.on_purpose or origin.kind in _OF_SOUND_METRICS:
+                self._metric = self._metric or replace(origin, reached=METRIC, fix=None)
+            else:
+                yield Damage(origin, METRIC, origin.when, "forward", origin.site)
+
+    def sum_up(self, summary: Summary) -> None:
+        summary.observations += filter(None, [self._metric])
+        run = self.run
+        uncalled = run.locator.names and run.coverage.saw_work and not run.now.forward_passes
+        if (run.coverage.missed_outputs or uncalled) and not run.trains:
+            summary.caveats.append(
+                "The model's own result was not seen. Call it as model(x), not through forward() "
+                "or another method, and let it return tensors."
+            )
 
     @when_read(Damage)
     def remember(self, damage: Damage) -> None:

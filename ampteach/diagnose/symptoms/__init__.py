@@ -1,0 +1,18 @@
+"""What happened to a run, whatever the cause: counts, which need no guess.
+
+Harm beyond doubt is a finding, which is listed after the causes that `checks` has proved. What
+sound code can also show is an observation. A run that is too short to tell gets a caveat in the
+headline. Importing a file registers its check.
+"""
+
+from ampteach.diagnose.symptoms import (
+    lost_batches,
+    lost_updates,
+    outputs,
+    sixteen_bits,
+    standing_still,
+    training_state,
+)
+
+__all__ = ["lost_batches", "lost_updates", "outputs", "sixteen_bits", "standing_still"]
+__all__ += ["training_state"]

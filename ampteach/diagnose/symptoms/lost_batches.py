@@ -1,0 +1,132 @@
+"""Batches that the loop threw away before backward, as it does after `if not loss.isfinite()`.
+
+A loop may call several models for one batch, or one model many times. So the calls between two
+backward passes are cut into rounds, each of which begins with the model that was called first. A
+round is lost if it gave a non-finite output or loss, and another round follows it. The usual number
+of rounds before a backward pass makes one batch.
+
+The light level does not see a loss that never reaches backward. It only counts the passes whose
+graph was freed unused, which sound code also does, and says so if that is most of them.
+"""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+
+from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.check import Check, at_once, when_read
+from ampteach.diagnose.core.events import Backward, End, Event, Forward, Output
+from ampteach.diagnose.core.faults import Fault, Kind, Verdict
+from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.symptoms.tally import FEWEST, FIND_THE_CAUSE, Tally
+
+LOST_BATCHES = Kind(
+    "lost_batches",
+    order=290,
+    heading="Most batches are thrown away",
+    observed_heading="Some batches were thrown away",
+    found_when="More than half of the training batches, or 50 in a row, give a non-finite output "
+    "or loss, and the loop goes on to the next batch without a backward pass.",
+    fix=FIND_THE_CAUSE,
+    lesson="07_your_own_model",
+    only_once=True,
+    always_last=True,
+    running_count=True,
+)
+
+
+class LostBatches(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._tally = Tally(LOST_BATCHES.name, "batches")
+        self._leader: int | None = None  # the id of the first model since the last backward pass
+        self._round_began = 0  # after so many forward passes
+        self._rounds = self._bad_rounds = 0  # since the last backward pass
+        self._uncounted = 0  # lost rounds that do not make a whole batch yet
+        self._usual: Counter[int] = Counter()  # how often so many rounds made a sound batch
+        self._bad: Event | None = None  # what showed that the current round is non-finite
+        self._origin: Fault | None = None
+        self._graphs = self._unused_graphs = 0
+
+    @at_once(Forward)
+    def begin_round(self, event: Forward) -> None:
+        if event.grad_enabled and self._leader in (None, id(event.model)):
+            self.look_for_loss(event)
+            self._leader, self._round_began = id(event.model), event.when.forward_passes
+            event.readings.about["new round"] = True
+
+    @at_once(Backward)
+    def end_rounds(self, event: Backward) -> None:
+        self._leader = None
+
+    @at_once(End)
+    def look_for_loss(self, event: Event) -> None:
+        """Among the latest operators of a round that had no backward pass."""
+        if self._leader is None or self.run.stage is not Stage.TRACING:
+            return
+        latest = reversed(self.run.recent.calls)
+        calls = takewhile(lambda call: call.when.forward_passes > self._round_began, latest)
+        losses = [t for call in calls for t in call.results if t.requires_grad and t.numel() == 1]
+        if (origin := self.run.origin(losses)) and not origin.on_purpose:
+            event.readings.about["lost loss"] = origin
+
+    @when_read(Output)
+    def see_output(self, event: Output) -> None:
+        if event.grad_enabled and not all(top < math.inf for top in event.readings["outputs"]):
+            origin = self.run.origin(event.tensors)
+            if not (origin and origin.on_purpose):
+                self._bad, self._origin = event.for_later(), origin
+
+    @when_read(Forward)
+    @when_read(End)
+    def count_round(self, event: Event) -> Iterator[Verdict]:
+        about, ended = event.readings.about, isinstance(event, End)
+        if not (ended or "new round" in about):
+            return
+        if self._bad or "lost loss" in about:
+            self._bad_rounds += 1
+            self._uncounted += 1
+            if self._uncounted >= max(self._usual, key=self._usual.__getitem__, default=1):
+                reason = "gave a non-finite output or loss, and had no backward pass"
+                self._tally.lose(self._bad or event, reason, about.get("lost loss", self._origin))
+                self._uncounted = 0
+        self._rounds += 1
+        self._bad = self._origin = None
+        if self._tally.kept:  # without any backward pass, such an output is damage in itself
+            yield from self._tally.verdicts(ended)
+
+    @when_read(Backward)
+    def count_batch(self, event: Backward) -> None:
+        if self._rounds:
+            self._tally.keep()
+            if not self._bad_rounds:
+                self._usual[self._rounds] += 1
+        self._rounds = self._bad_rounds = 0
+        self._bad = self._origin = None
+
+    @at_once(Output)
+    def follow_graph(self, event: Output) -> None:
+        if self.run.full or not (event.grad_enabled and event.training):
+            return
+        if nodes := list(filter(None, (private.base(output).grad_fn for output in event.tensors))):
+            self._graphs += 1
+            token: set[None] = set()  # it lives for as long as one of the nodes does
+            for node in nodes:
+                node.metadata[id(token)] = token  # type: ignore[index]
+            weakref.finalize(token, self._graph_freed, event.when.backward_passes).atexit = False
+
+    def _graph_freed(self, backward_passes: int) -> None:
+        self._unused_graphs += backward_passes == self.run.now.backward_passes
+
+    def sum_up(self, summary: Summary) -> None:
+        unused = self._unused_graphs
+        if self._tally.kept:
+            self._tally.sum_up(summary)
+        if self.run.trains and unused >= FEWEST and 2 * unused > self._graphs:
+            summary.caveats.append(
+                f"At least {unused} of {self._graphs} forward passes in training had no "
+                "backward(). If the loop skips non-finite losses, the full level finds their cause."
+            )

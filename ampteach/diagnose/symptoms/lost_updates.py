@@ -1,0 +1,166 @@
+"""Updates that never reached the weights, whoever held them back.
+
+A scaler says when it skips. A guard does not: its update is known by non-finite gradients after a
+backward pass, which no step follows. `nan_to_num` is known by gradients that were non-finite after
+backward, and are 0 at the step. A healthy loop pays for those readings only on sampled steps.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.amp import GradScaler
+
+from ampteach.diagnose.core.check import Check, at_once, when_read
+from ampteach.diagnose.core.events import Backward, BackwardDone, End, Event, StepEnd, Update
+from ampteach.diagnose.core.faults import Fault, Kind, Verdict
+from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.tensors import all_finite, all_local
+from ampteach.diagnose.symptoms.tally import FIND_THE_CAUSE, Tally
+
+LOST_UPDATES = Kind(
+    "lost_updates",
+    order=300,
+    heading="Most updates are lost",
+    observed_heading="Some updates were lost",
+    found_when="More than half of the updates, or 50 in a row, are skipped by a scaler or a guard, "
+    "or have a gradient of 0. The skips with which a scaler finds its scale do not count.",
+    fix=FIND_THE_CAUSE,
+    lesson="01_floats_and_scaling",
+    only_once=True,
+    effect_of=("scale_collapse", "standing_still"),
+    always_last=True,
+    running_count=True,
+)
+ALERT_PASSES = 100  # backward passes whose gradients are read after a suspicious one
+MOST_MICRO_BATCHES = 256  # that a first update is believed to have
+CONVERGED = 0.1  # of the first loss; below that, a gradient of 0 may mean that the model has learnt
+
+
+@dataclass
+class _Search:
+    """A scaler's skips are its search for a scale, while each is at a new low since it grew."""
+
+    scale: float = math.inf
+    lowest: float = math.inf  # at which it has skipped
+    skipped_at: int = -1  # the tick of the latest skip that was part of the search
+
+
+class LostUpdates(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._tally = Tally(LOST_UPDATES.name, "updates")
+        self._searches: WeakKeyDictionary[GradScaler, _Search] = WeakKeyDictionary()
+        self._usual = 0  # backward passes in an update; 0 until one has been seen
+        self._passes = self._spoiled = 0  # since the last update: all, and up to the last bad one
+        self._bad: BackwardDone | None = None  # the latest pass, if its gradients were non-finite
+        self._origin: Fault | None = None
+        self._alert_until = 0
+        self._emptied: str | None = None  # why the update that is under way has no gradient
+        self._first_loss = self._loss = 0.0
+
+    def _gradients(self) -> list[Tensor]:
+        weights = [p for record in self.run.optimizers.values() for p in record.parameters()]
+        return all_local(p.grad for p in weights or [p for _, p in self.run.named_parameters()])
+
+    def _is_alert(self, event: Event) -> bool:
+        return event.close or event.when.backward_passes < self._alert_until
+
+    @at_once(BackwardDone)
+    def measure(self, event: BackwardDone) -> None:
+        overdue = event.when.micro_batch >= self._usual > 0
+        if overdue or self._is_alert(event):
+            event.readings.add("raw gradients", self.run.meter.norms(self._gradients()))
+
+    @at_once(Update)
+    def measure_again(self, event: Update) -> None:
+        if "gradients" not in event.readings and self._is_alert(event):
+            event.readings.add("final gradients", self.run.meter.norms(event.optimizer.gradients()))
+
+    @when_read(Backward)
+    def see_loss(self, event: Backward) -> Iterator[Verdict]:
+        (scale,) = event.readings["scale"] or [1.0]
+        self._loss = math.hypot(*event.readings["losses"]) / scale if scale else 0.0
+        if not self._first_loss and math.isfinite(self._loss):
+            self._first_loss = self._loss
+        if event.trial:  # a line search may reject a point, and that loses no update
+            self._passes = self._spoiled = 0
+        elif self._spoiled >= (self._usual or MOST_MICRO_BATCHES):
+            self._count_guarded(event)
+            yield from self._tally.verdicts()
+
+    @when_read(BackwardDone)
+    def see_gradients(self, event: BackwardDone) -> None:
+        self._passes += 1
+        # Without an optimizer the update may be by hand, and a non-finite loss is damage already.
+        counts = self.run.optimizers or math.isfinite(self._loss)
+        self._bad = event if counts and not all_finite(event.readings["raw gradients"]) else None
+        if self._bad:
+            self._spoiled, self._alert_until = self._passes, self._later()
+            if self.run.stage is Stage.TRACING:
+                self._origin = self.run.origin(self._gradients())
+
+    def _later(self) -> int:
+        return self.run.now.backward_passes + ALERT_PASSES
+
+    def _count_guarded(self, event: Event) -> None:
+        count = max(1, self._spoiled // (self._usual or 1))
+        reason = "had non-finite gradients, and no step of an optimizer followed"
+        self._tally.lose(self._bad or event, reason, self._origin, count)
+        self._passes, self._spoiled = self._passes - self._spoiled, 0
+
+    @when_read(Update)
+    def see_update(self, event: Update) -> None:
+        norms = event.readings["gradients"] or event.readings["final gradients"]
+        alone = len(self.run.optimizers) == 1  # or else this one's turn may not have come
+        self._emptied = None
+        if self._bad and 2 * norms.count(0) > len(norms):
+            self._emptied = "had non-finite gradients, which the loop set to 0"
+        elif norms and not any(norms) and alone and self._loss > CONVERGED * self._first_loss:
+            self._emptied, self._origin = "had a gradient of 0 for every weight", None
+            self._alert_until = self._later()
+
+    @when_read(StepEnd)
+    def count(self, event: StepEnd) -> Iterator[Verdict]:
+        tally, emptied, self._emptied = self._tally, self._emptied, None
+        if self._bad:
+            self._usual = self._usual or self._passes
+        else:
+            self._usual = max(self._usual, self._passes - self._spoiled)
+            if self._spoiled:
+                self._count_guarded(event)
+        self._passes = self._spoiled = 0
+        if self._is_searching(event):
+            tally.excused += 1
+        elif event.skipped:
+            tally.lose(event, "were skipped by the scaler")
+        elif emptied:
+            tally.lose(event, emptied, self._origin)
+        else:
+            tally.keep()
+        yield from tally.verdicts()
+
+    def _is_searching(self, event: StepEnd) -> bool:
+        if event.scaler is None or not (scales := event.readings["scale"]):
+            return False
+        # A scaler that is built anew for each step never gets to search.
+        rebuilt = event.scaler not in self._searches and event.when.tick > 0
+        search, (scale,) = self._searches.setdefault(event.scaler, _Search()), scales
+        if scale > search.scale:
+            search.lowest = math.inf
+        search.scale = scale
+        if event.skipped and scale < search.lowest and not rebuilt:
+            search.lowest, search.skipped_at = scale, event.when.tick
+        return event.skipped and search.skipped_at == event.when.tick  # for each optimizer
+
+    @when_read(End)
+    def end(self, event: End) -> Iterator[Verdict]:
+        if self._spoiled and (self.run.attempted or self._spoiled > 1):
+            self._count_guarded(event)
+        yield from self._tally.verdicts(ended=True)
+
+    def sum_up(self, summary: Summary) -> None:
+        self._tally.sum_up(summary)

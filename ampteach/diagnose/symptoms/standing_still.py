@@ -1,0 +1,186 @@
+"""Weights that the updates do not change.
+
+Each trainable weight gets an exact checksum before its first update. On sampled steps that is
+taken again, until it has changed once, so a model that trains is soon left alone. No change at all
+is a finding. So are steps of optimizers that get no gradient from the backward passes between them.
+Some weights at rest are an observation.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ampteach.diagnose.core.check import Check, at_once, when_read
+from ampteach.diagnose.core.events import End, Event, StepEnd, Update
+from ampteach.diagnose.core.faults import Fault, Kind, Retraction, Verdict
+from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.tensors import local
+
+STANDING_STILL = Kind(
+    "standing_still",
+    order=310,
+    heading="The model does not change",
+    observed_heading="Some weights have not changed",
+    found_when="No weight has changed after 10 applied updates, or the optimizers get no gradient "
+    "from 10 backward passes in a row. If only some weights are at rest, that is an observation.",
+    fix="# Fix any finding above first. Then check that the learning rate is above 0, and that\n"
+    "# the optimizer was built after the model that you train, from its parameters:\n"
+    "optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults['lr'])",
+    lesson="07_your_own_model",
+    only_once=True,
+    effect_of=("swallowed_update", "gradient_underflow", "no_gradient"),
+    always_last=True,
+    running_count=True,
+)
+UPDATES = 10
+NOTABLE_SHARE = 0.01  # of the elements; a bias that cancels out of the loss is less
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes of an element
+
+
+@dataclass(eq=False)
+class _Weight:
+    name: str | None  # None if it is no part of a known model
+    size: int
+    checksum: Tensor
+    since: int  # applied updates
+    optimized: bool = False
+    moved: bool = False
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """The sum of its bit patterns, which wraps around. A norm would round small changes away."""
+    integers = _INTEGERS[weight.element_size()]
+    return weight.detach().view(integers).sum(dtype=integers)
+
+
+class StandingStill(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._weights = WeakIdKeyDictionary()  # a _Weight for each parameter
+        self._listed_at = self._gradient_at = -1  # a tick, and a count of backward passes
+        self._any_moved = self._model_moved = False
+        self._full_updates = 0  # applied, and not during a warm-up of the learning rate
+        self._rate = 0.0
+        self._idle = 0  # backward passes in a row that gave no optimizer a gradient
+        self._first: Fault | None = None  # where and when the updates began
+        self._reported: Fault | None = None
+        self._at_rest: Fault | None = None
+
+    def wants_close_step(self) -> bool:
+        return bool(self._first) and not self._any_moved and self._full_updates < UPDATES
+
+    def _add(self, parameter: Tensor, name: str | None) -> None:
+        weight = local(parameter) if parameter.requires_grad else None
+        if weight is not None and parameter not in self._weights:
+            record = _Weight(name, weight.numel(), _checksum(weight), self.run.applied)
+            self._weights[parameter] = record
+
+    @at_once(Update)
+    def see_weights(self, event: Update) -> None:
+        site, parameters = event.site._replace(module=None), event.optimizer.parameters()
+        self._first = self._first or Fault(STANDING_STILL.name, event.when, "optimizer", site, "")
+        if event.optimizer.is_stock and all(p.grad is None for p in parameters):
+            self._idle += event.when.backward_passes > max(self._gradient_at, 0)
+        else:
+            self._idle = 0
+        self._gradient_at = event.when.backward_passes
+        if not event.close:
+            return
+        if self._listed_at != event.when.tick:
+            self._listed_at = event.when.tick
+            for name, parameter in self.run.named_parameters():
+                self._add(parameter, name)
+        for parameter in parameters:
+            self._add(parameter, None)
+            if parameter in self._weights:
+                self._weights[parameter].optimized = True
+
+    @at_once(StepEnd)
+    @at_once(End)
+    def measure(self, event: Event) -> None:
+        if isinstance(event, StepEnd):
+            rate = max((_as_number(g.get("lr")) for g in event.optimizer.groups()), default=0)
+            event.readings.about["warming up"] = not 0 < rate <= self._rate
+            self._rate = rate
+            if not event.close:
+                return
+        measured = event.readings.about["moved"] = []
+        own = isinstance(event, StepEnd) and self._model_moved
+        for parameter in event.optimizer.parameters() if own else list(self._weights):  # type: ignore[attr-defined]
+            record = self._weights.get(parameter)
+            if record and not record.moved and (weight := local(parameter)) is not None:
+                moved = _checksum(weight) != record.checksum.to(weight.device)
+                event.readings.add("moved", self.run.meter.values(moved))
+                measured.append(record)
+
+    @when_read(StepEnd)
+    @when_read(End)
+    def judge(self, event: Event) -> Iterator[Verdict]:
+        readings, applied = event.readings, self.run.applied
+        if isinstance(event, StepEnd) and not event.skipped:
+            applied += 1
+            self._full_updates += not readings.about["warming up"]
+        measured = readings.about.get("moved", ())
+        for record, moved in zip(measured, readings["moved"], strict=True):
+            record.moved |= bool(moved)
+            self._any_moved |= record.moved
+            self._model_moved |= record.moved and record.name is not None
+        if self._first is None:
+            return
+        enough = (applied if isinstance(event, End) else self._full_updates) >= UPDATES
+        if self._idle >= UPDATES:
+            cause = (
+                f"On {self._idle} steps in a row, no weight in the optimizer had a gradient, "
+                "although backward() had run. The loss does not depend on the weights that the "
+                "optimizer holds, or their gradients are cleared before the step."
+            )
+            self._reported = replace(self._first, cause=cause)
+            yield self._reported
+        elif measured and enough and not self._any_moved:
+            cause = f"{applied} updates were applied, and no trainable weight has changed at all."
+            self._reported = replace(self._first, cause=cause)
+            yield self._reported
+        elif self._reported and self._any_moved:
+            yield Retraction(self._reported)
+            self._reported = None
+        if measured:
+            self._at_rest = self._describe_rest(self._first, applied)
+
+    def _describe_rest(self, first: Fault, applied: int) -> Fault | None:
+        judged = [w for w in self._weights.values() if w.optimized and applied - w.since >= UPDATES]
+        resting = [weight for weight in judged if not weight.moved]
+        share = sum(weight.size for weight in resting) / max(1, sum(w.size for w in judged))
+        if share < NOTABLE_SHARE:
+            return None
+        cause = (
+            f"{len(resting)} of the {len(judged)} trainable weight tensors in the optimizers have "
+            f"not changed at all in {applied} updates. They hold {share:.0%} of the elements."
+        )
+        cause += next((f" One of them is {weight.name}." for weight in resting if weight.name), "")
+        return replace(first, cause=cause)
+
+    def sum_up(self, summary: Summary) -> None:
+        run = self.run
+        if self._at_rest:
+            summary.observations.append(self._at_rest)
+        if run.applied and self._weights and not self._any_moved:
+            summary.caveats.append(
+                "No weight has changed. The run is too short to tell whether that would go on; "
+                "watch more steps."
+            )
+        elif self._any_moved and not self._model_moved:
+            if any(weight.name is not None for weight in self._weights.values()):
+                summary.caveats.append(
+                    "The model's weights have not changed: the optimizer updates other tensors."
+                )
+        elif run.optimizers and run.now.backward_passes and not run.attempted:
+            summary.caveats.append("backward() has run, but no step of the optimizer was seen.")
+
+
+def _as_number(rate: object) -> float:
+    """A learning rate that is a tensor counts as constant, since reading it would wait."""
+    return rate if isinstance(rate, float | int) else 1.0

@@ -1,0 +1,294 @@
+"""A run that mostly did not train is never "No finding", and sound code gets only observations."""
+
+import copy
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import loops
+from support.watching import complete, kinds, watched
+from torch import nn
+
+import ampteach
+from ampteach import fixes
+
+BF16 = torch.bfloat16
+pytestmark = pytest.mark.usefixtures("lateness")
+
+
+def observed(report):
+    """The kinds of the observations of a sound run."""
+    assert report.findings == [] and set(report.state.values()) == {"usable"}, report
+    assert "roll back" not in str(report)
+    assert all("ampteach.bisect(run)" in seen.fix for seen in report.observations)
+    return [seen.kind for seen in report.observations]
+
+
+def loss_of(model, bad=None):
+    """`bad` says what is not finite: the output, the loss or only the gradient."""
+    x, y = loops.data()
+    with torch.autocast("cpu", torch.float16):
+        out = model(x * (1e6 if bad == "output" else 1)).float()
+    loss = F.mse_loss(out, y)
+    if bad == "loss":
+        return loss + (out * 0).log().mean()
+    return loss + (out * 0).abs().sqrt().mean() if bad == "gradient" else loss
+
+
+def guarded(guard, is_bad, steps, level, micro_batches=1, **options):
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    step_guard = fixes.StepGuard(optimizer, patience=steps + 1)
+    bad = guard if guard in ("output", "loss") else "gradient"
+    with ampteach.watch(level=level, **options) as watcher:
+        for i in range(steps):
+            if guard != "never cleared" or step_guard.skipped == 0:
+                optimizer.zero_grad()
+            for _ in range(micro_batches):
+                loss = loss_of(model, bad if is_bad(i) else None)
+                if loss.isfinite():
+                    loss.backward()
+            if guard == "nan_to_num":
+                for weight in model.parameters():
+                    weight.grad.nan_to_num_(0, 0, 0)
+            if loss.isfinite():
+                step_guard.step()
+    return complete(watcher)
+
+
+CAUSES = {"output": "overflow", "loss": "singularity"}
+GUARDS = ["output", "loss", "StepGuard", "nan_to_num"]
+
+
+@pytest.mark.parametrize("is_bad", [lambda i: i >= 8, lambda i: i % 5 != 0])
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_guard_that_takes_most_of_the_run(guard, is_bad, level):
+    report = guarded(guard, is_bad, 40, level)
+    if (guard, level) == ("loss", "light"):
+        assert "At least 31 of 40 forward passes" in report.caveat  # the last graph is still alive
+        return
+    last = report.findings[-1]
+    assert last.kind == ("lost_batches" if guard in CAUSES else "lost_updates"), report
+    lost, of = map(int, re.match(r"(\d+) of (\d+)", last.cause).groups())
+    assert of == 40 and (lost == 32 or (guard == "nan_to_num" and lost > 20)), report
+    assert level == "light" or kinds(report)[:-1] == [CAUSES.get(guard, "singularity")]
+
+
+@pytest.mark.parametrize("micro_batches", [1, 24])
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_rare_guarded_batch_is_healthy(guard, micro_batches, level):
+    report = guarded(guard, lambda i: i == 1, 11, level, micro_batches, stop=True)
+    assert observed(report) == [] and (report.caveat is None)
+
+
+def test_gradients_that_stay_non_finite_after_one_guarded_step(level):
+    report = guarded("never cleared", lambda i: i == 6, 40, level)
+    assert "34 of 40 updates were lost" in report.findings[-1].cause
+
+
+def test_stop_ends_a_run_that_has_stopped_training(level):
+    with pytest.raises(ampteach.FaultFound):
+        guarded("StepGuard", lambda i: i > 2 and (i < 30 or pytest.fail()), 40, level, stop=True)
+
+
+def test_a_long_stretch_of_lost_updates_counts_in_a_longer_run():
+    assert kinds(guarded("StepGuard", lambda i: i >= 60, 112, "light"))[-1] == "lost_updates"
+
+
+def test_a_bad_start_is_withdrawn_when_the_run_goes_on_well():
+    report = guarded("StepGuard", lambda i: 0 < i < 23, 60, "light")
+    assert "lost_updates" in [seen.kind for seen in report.observations]
+    assert "lost_updates" not in kinds(report)
+
+
+def test_a_scaler_that_is_still_searching_makes_the_run_too_short(level):
+    report = watched(loops.amp(loops.mlp(), init_scale=2.0**40), 30, level=level)
+    assert observed(report) == [] and str(report).startswith(f"Only {report.applied} of 30")
+
+
+def test_a_model_that_is_called_many_times_for_one_batch(level):
+    cell = nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(cell.parameters(), 1e-3)
+    with ampteach.watch(level=level) as watcher:
+        for i in range(6):
+            h = torch.randn(4, 8) * (1e6 if i == 3 else 1)
+            with torch.autocast("cpu", torch.float16):
+                for _ in range(30):
+                    h = cell(h)
+            if (loss := h.float().square().mean()).isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    assert observed(complete(watcher)) == [] and watcher.report().caveat is None
+
+
+@pytest.mark.parametrize("trained_first", [False, True])
+def test_an_optimizer_that_holds_another_model_and_its_fix(trained_first, level):
+    def train(model, optimizer):
+        for _ in range(12):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+
+    old, model = loops.mlp(), loops.mlp()
+    optimizer = torch.optim.Adam(old.parameters())
+    with ampteach.watch(level=level) as watcher:
+        if trained_first:
+            train(old, optimizer)
+        train(model, optimizer)
+    (finding,) = complete(watcher).findings
+    exec(finding.fix, names := {"model": model, "optimizer": optimizer})
+    with ampteach.watch(level=level) as watcher:
+        train(model, names["optimizer"])
+    assert finding.kind == "standing_still" and observed(complete(watcher)) == []
+
+
+@pytest.mark.parametrize(("steps", "found"), [(4, []), (12, ["standing_still"])])
+def test_a_learning_rate_of_zero(steps, found, level):
+    model = loops.mlp()
+    built = loops.amp(model, dtype=BF16, optimizer=torch.optim.SGD(model.parameters(), 0))
+    report = watched(built, steps, level=level)
+    assert kinds(report) == found and "No finding" not in str(report)
+
+
+def test_a_change_that_a_norm_would_round_away_is_movement(level):
+    model = loops.mlp()
+    built = loops.amp(model, dtype=BF16, optimizer=torch.optim.SGD(model.parameters(), 1e-9))
+    assert watched(built, 12, level=level).findings == []
+
+
+def test_master_weights_that_are_never_copied_back(level):
+    model = loops.mlp()
+    master = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(master.parameters(), 0.1)
+    with ampteach.watch(model, optimizer, level=level) as watcher:
+        for _ in range(12):
+            loss_of(model).backward()
+            for own, used in zip(master.parameters(), model.parameters(), strict=True):
+                own.grad, used.grad = used.grad, None
+            optimizer.step()
+    assert str(complete(watcher)).startswith("The model's weights have not changed")
+
+
+def test_optimizer_state_that_turns_infinite_between_sampled_steps(level):
+    def loss(model, i):
+        return loops.mse(model, i) * (1e25 if i == 8 else 1)
+
+    report = watched(loops.amp(loops.mlp(), loss, BF16), 20, level=level)
+    assert (
+        kinds(report)[-1] == "non_finite_state" and "roll back" in report.state["optimizer state"]
+    )
+
+
+def test_a_weight_with_a_mask_in_it_is_usable(level):
+    model = loops.mlp(4)
+    model[2].bias.data[3] = -math.inf
+
+    def loss(model, i):
+        return F.cross_entropy(model(loops.data()[0]), torch.randint(3, (32,)))
+
+    assert observed(watched(loops.amp(model, loss, BF16), 12, level=level)) == []
+
+
+@pytest.mark.parametrize("factor", [lambda i: 1 + 500 * (i >= 8), lambda i: 2.0 ** (i // 2)])
+def test_a_loss_that_is_weighted_or_scaled_by_hand_does_not_diverge(factor, level):
+    model = loops.mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with ampteach.watch(level=level, stop=True) as watcher:
+        for i in range(40):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", BF16):
+                (loops.mse(model, i) * factor(i)).backward()
+            for weight in model.parameters():
+                weight.grad /= factor(i)
+            optimizer.step()
+    assert observed(complete(watcher)) == ["divergence"]
+
+
+def test_each_model_is_judged_by_its_own_loss(level):
+    with ampteach.watch(level=level) as watcher:
+        builts = []
+        for weight in (1, 1e5):
+            builts.append(loops.amp(loops.mlp(), lambda m, i, w=weight: w * loops.mse(m, i), BF16))
+            for i in range(14):
+                builts[-1][2](i)
+    assert observed(complete(watcher)) == []
+
+
+@pytest.mark.parametrize(
+    "make", [lambda w: torch.optim.Adam(w, 30), lambda w: torch.optim.SGD(w, 0.04, maximize=True)]
+)
+def test_a_loss_that_runs_away_and_stays_finite(make, level):
+    model = loops.mlp()
+    _, _, step = loops.amp(model, dtype=BF16, optimizer=make(model.parameters()))
+    with ampteach.watch(level=level) as watcher:
+        for i in range(40):
+            if max(weight.abs().max() for weight in model.parameters()) < 1e8:
+                step(i)
+    assert kinds(complete(watcher)) == ["divergence"]
+
+
+def test_a_loss_that_runs_away_although_the_gradients_are_clipped(level):
+    def clip(scaler, optimizer):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    model = loops.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, maximize=True)
+    built = loops.amp(model, dtype=BF16, optimizer=optimizer, between=clip)
+    assert kinds(watched(built, 60, level=level)) == ["divergence"]
+
+
+def test_a_buffer_that_the_loop_sets(level):
+    model = loops.mlp()
+    model.beta = nn.Buffer(torch.tensor(1e-4))
+
+    def loss(model, i):
+        return loops.mse(model, i) * (1 + model.beta.fill_(1e-4 if i < 8 else 1))
+
+    assert observed(watched(loops.amp(model, loss, BF16), 14, level=level)) == ["poisoned_buffer"]
+
+
+def test_statistics_that_follow_the_data_to_another_size(level):
+    def loss(model, i):
+        x, y = loops.data()
+        return F.mse_loss(model(x * (300 if i >= 6 else 1)).float(), y)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    assert observed(watched(loops.amp(model, loss, BF16), 30, level=level)) == ["poisoned_buffer"]
+
+
+def in_bf16(model, rate_of, steps, level):
+    optimizer = torch.optim.AdamW(model.bfloat16().parameters(), 1, weight_decay=0)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_of)
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(steps):
+            loops.pure_half(model, optimizer, BF16)
+            optimizer.step()
+            schedule.step()
+    return complete(watcher)
+
+
+@pytest.mark.parametrize(
+    ("rate_of", "seen"),
+    [
+        (lambda i: 2e-2 if i < 20 else 1e-6, ["swallowed_update"]),
+        (lambda i: 1e-6 * (i + 1) if i < 16 else 2e-2, []),
+    ],
+)
+def test_the_ends_of_a_schedule_are_no_swallowed_update(rate_of, seen, level):
+    assert observed(in_bf16(loops.mlp(), rate_of, 40, level)) == seen
+
+
+def test_a_run_that_is_too_short_for_swallowed_updates_says_so(level):
+    assert "too short" in in_bf16(loops.mlp(), lambda i: 1e-5, 5, level).caveat
+
+
+def test_the_share_that_is_stuck_is_the_true_one_and_the_extent_is_given():
+    model = nn.Sequential(nn.Linear(8, 512, bias=False), nn.Linear(512, 1, bias=False)).bfloat16()
+    start = copy.deepcopy(model)
+    (finding,) = in_bf16(model, lambda i: 1e-5 * (1 - i / 12), 8, "full").findings
+    share, name = re.search(r"(\d+)% of the sampled elements of (\S+)", finding.cause).groups()
+    true = (model.get_parameter(name) == start.get_parameter(name)).double().mean().item()
+    assert abs(int(share) - 100 * true) <= 0.5 and "trained, 2 had" in finding.cause
