@@ -39,7 +39,7 @@ def unwrap(optimizer: Any) -> list[Optimizer]:
     return [inner for member in members if member is not optimizer for inner in unwrap(member)]
 
 
-def _family(base: type) -> list[type]:
+def _family(base: type[GradScaler]) -> list[type[GradScaler]]:
     return [base, *(member for child in base.__subclasses__() for member in _family(child))]
 
 
@@ -143,8 +143,9 @@ class StepHooks:
         facts = {"seeded": bool(seeds), "single": single, "trial": trial, "probing": self._probing}
         event = new_event(run, events.Backward, losses=tuple(losses), seeds=seeds, **facts)
         narrow, self._narrow = self._narrow, None
-        if single and narrow and narrow[0]() is given and self._scaled_by:
-            sizes = run.meter.values(narrow[1].float() * private.scale_of(self._scaled_by))
+        scale = private.scale_of(self._scaled_by) if self._scaled_by else None
+        if single and narrow and narrow[0]() is given and scale is not None:
+            sizes = run.meter.values(narrow[1].float() * scale.to(given.device))
         else:
             sizes = run.meter.values(losses[0]) if single else run.meter.norms(losses)
         event.readings.add("losses", sizes)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
+from ampteach.diagnose.causes.scaler.floats import SCALE_READERS
 from ampteach.diagnose.causes.scaler.following import Follower
 from ampteach.diagnose.causes.scaler.powers import Power, Turn
 from ampteach.diagnose.core import events
@@ -200,7 +201,7 @@ class Dependence(Check):
     @at_once(events.ScaleRead)
     def scale_read(self, event: events.ScaleRead) -> None:
         self._follower.scalers.add(event.scaler)
-        self._follower.floats.see_scale_read(event.site)
+        self._follower.floats.see_scale_read(event.site, SCALE_READERS)
         self._switch(event)
 
     @at_once(events.Scaled)
@@ -253,11 +254,11 @@ class Dependence(Check):
             count = factor and math.isclose(factor, round(factor), rel_tol=1e-6) and factor != scale
             yield from self._look_closer() if factor and not count and scale > 1 else ()
             return
-        power = self._wrong(event.optimizer, wanted=1) if scale > 1 else None
-        if power and power.turn:
-            yield _fault(event, power, scale)
-        elif scale > 1 and (pinned := self._pinned(event, scale)):
-            yield pinned
+        if scale > 1 and id(event.optimizer) not in self._unscaled:  # the scaler refuses a second
+            if (power := self._wrong(event.optimizer, wanted=1)) and power.turn:
+                yield _fault(event, power, scale)
+            elif pinned := self._pinned(event, scale):
+                yield pinned
         self._looks = self._looks and self._looks - 1
         self._unscaled.add(id(event.optimizer))
         self._mark(event.optimizer, Power(gradient=event.site))

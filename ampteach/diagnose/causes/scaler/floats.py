@@ -1,9 +1,9 @@
 """Whether a Python number that an operator is given may have been computed from the loss scale.
 
 `get_scale()` and `.item()` return plain floats, which cannot be marked. So a number counts as free
-of the scale only on evidence: it is written in the calling line; it is an integer, and the scale
-has not left torch; or the line used the same number on the step before, either before any such
-float had left or under another scale. A float that is only compared, printed or logged has not left.
+of the scale only on evidence: it is written in the calling line; it is an integer; or the line
+used the same number on the step before, either before any such float had left torch or under
+another scale. A float that is only compared, printed or logged has not left.
 """
 
 import ast
@@ -11,13 +11,15 @@ import dis
 import functools
 import linecache
 import math
+import re
 import sys
 from collections.abc import Collection
 from types import CodeType, FrameType
 
 from ampteach.diagnose.core.sites import Site
 
-_READERS = {"get_scale", "state_dict", "item", "stop_if_scale_collapsed"}
+SCALE_READERS = ("get_scale", "state_dict", "stop_if_scale_collapsed")
+TENSOR_READERS = ("item", "float")
 _CONVERTERS = {"float", "int", "round", "log2", "dict"}
 _SINKS = {"print", "format", "log", "info", "debug", "warning", "add_scalar", "set_postfix", "save"}
 _PASSES_ON = (ast.Dict, ast.List, ast.Tuple, ast.keyword, ast.IfExp, ast.Subscript)
@@ -29,12 +31,18 @@ class Floats:
     def __init__(self) -> None:
         self.scale_is_out = False  # the loop may compute with the scale as a float
         self.size_is_out = False  # or with a float that it has taken from a scaled gradient
+        self._integers_too = False  # it rounds the scale to an integer
         self._free: dict[object, bool] = {}  # by line and number: whether it is known to be free
         self._first_scales: dict[object, _Scales] = {}
         self._before: tuple[dict[object, bool], dict[object, _Scales]] = {}, {}
 
-    def see_scale_read(self, site: Site) -> None:
-        self.scale_is_out = self.scale_is_out or not _only_reports(*(site.library or site[:2]))
+    def see_scale_read(self, site: Site, readers: tuple[str, ...]) -> None:
+        """`readers`: the names of the calls through which that line may have read it."""
+        file, line = site.library or site[:2]
+        if not _only_reports(file, line, readers):
+            self.scale_is_out = True
+            source = linecache.getline(file or "", line or 0)
+            self._integers_too |= bool(re.search(r"\b(int|round)\(", source))
 
     def next_step(self) -> None:
         if self._free:
@@ -46,9 +54,9 @@ class Floats:
         equal = [
             e for s in scales for e in (1, -1) if s > 1 and math.isclose(size, s**e, rel_tol=1e-6)
         ]
-        if not (equal or strict or self.scale_is_out) or size in (0, math.inf):
+        if not (equal or strict) or size in (0, math.inf):
             return 0
-        whole = isinstance(number, int) and (bool(equal) or not self.scale_is_out)
+        whole = isinstance(number, int) and not self._integers_too
         free = whole or _is_written(size, site) or self._recurs(size, site, scales)
         if equal:  # where it does not come from the scaler, it is a count or a copy of the scale
             return equal[0] if self.scale_is_out and not free else None
@@ -88,7 +96,7 @@ def _literals(code: CodeType, offset: int) -> frozenset[float]:
 
 
 @functools.lru_cache(maxsize=256)
-def _only_reports(file: str | None, line: int | None) -> bool:
+def _only_reports(file: str | None, line: int | None, readers: tuple[str, ...]) -> bool:
     """Whether what this line reads ends in comparisons and logs alone. False without its source."""
     try:
         tree = ast.parse("".join(linecache.getlines(file or "")))
@@ -115,7 +123,7 @@ def _only_reports(file: str | None, line: int | None) -> bool:
             return all(names) and bool(loads) and not shared and all(map(ends, loads))
         return isinstance(parent, _ENDS) or (isinstance(parent, _PASSES_ON) and ends(parent))
 
-    calls = [n for n in parents if isinstance(n, ast.Call) and _called(n) in _READERS]
+    calls = [n for n in parents if isinstance(n, ast.Call) and _called(n) in readers]
     here = [call for call in calls if call.lineno <= (line or 0) <= (call.end_lineno or 0)]
     return bool(here) and all(map(ends, here))
 

@@ -18,7 +18,7 @@ from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction
 
 from ampteach.diagnose.causes.scaler import powers
-from ampteach.diagnose.causes.scaler.floats import Floats
+from ampteach.diagnose.causes.scaler.floats import TENSOR_READERS, Floats
 from ampteach.diagnose.causes.scaler.marks import Marks
 from ampteach.diagnose.causes.scaler.powers import PLAIN, UNKNOWN, UNSEEN, Power, Term, Turn
 from ampteach.diagnose.core import _torch_private as private
@@ -147,8 +147,8 @@ class Follower:
     def _see_item(self, power: Power | None, caller: FrameType | None) -> None:
         if power and power.gradient and power.exponent != 0:
             self.floats.size_is_out = True
-        elif power and power.exponent:
-            self.floats.see_scale_read(self.run.locator.here(caller))
+        elif power and power.exponent and caller and caller.f_code.co_name != "get_scale":
+            self.floats.see_scale_read(self.run.locator.here(caller), TENSOR_READERS)
 
     def _after_autograd(self, operator: Operator, args: Any, node: Any) -> Power | None:
         assert self._pass is not None
@@ -174,6 +174,7 @@ class Follower:
         carried = any(power.exponent or power.mixed for power in tensors)
         learns = torch.is_grad_enabled() and any(getattr(v, "requires_grad", 0) for v in operands)
         strict = carried or (not learns and (self.scaled_gradients or node is not None))
+        strict |= self.floats.scale_is_out and not (learns and self._site.module is not None)
         here = Turn("added", self._site, "loss" if learns else "gradient")
         if isinstance(node, BackwardCFunction):
             here = here._replace(place="function", function=private.function_of(node).__name__)

@@ -74,11 +74,11 @@ class ScheduleOnSkips(Check):
     def read_rate(self, event: StepEnd) -> None:
         if event.scaler is not None:
             self._budgets.setdefault(event.optimizer, _Budget())
-            for rate in (
-                group.get("lr") or 0 for group in event.optimizer.groups() if "lr" in group
-            ):
-                on_device = isinstance(rate, Tensor)
-                event.readings.add("rates", self.run.meter.values(rate) if on_device else [rate])
+            for rate in (group.get("lr") for group in event.optimizer.groups()):
+                if isinstance(rate, Tensor):
+                    event.readings.add("rates", self.run.meter.values(rate))
+                elif isinstance(rate, int | float):
+                    event.readings.add("rates", [rate])
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> Iterator[Verdict]:
