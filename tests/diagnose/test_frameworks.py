@@ -252,3 +252,37 @@ def test_the_advice_on_clipping_works_under_lightning(manual):
     assert finding.kind == "clipped_before_unscale" and fit(mended).findings == []
     norm = nn.utils.get_total_norm([weight.grad for weight in mended.parameters()])
     assert norm.item() == pytest.approx(0.1, rel=1e-3)
+
+
+class Overshooting(lightning.LightningModule):
+    def __init__(self, manual):
+        super().__init__()
+        self.layer, self.automatic_optimization = nn.Linear(4, 4), not manual
+
+    def training_step(self, x, index):
+        loss = self.layer(x).float().square().mean()
+        if self.automatic_optimization:
+            return loss
+        self.zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=30)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_the_clipping_that_is_advised_for_a_divergence_works_in_lightning(manual):
+    def first_finding(module):
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet)
+        with ampteach.watch() as watcher:
+            trainer.fit(module, torch.utils.data.DataLoader(torch.randn(160, 4), 8))
+        return complete(watcher).findings[:1]
+
+    (finding,) = first_finding(Overshooting(manual))
+    exec(finding.fix, names := {})
+    hook = {"on_before_optimizer_step": names["on_before_optimizer_step"]}
+    first_finding(clipped := type("Clipped", (Overshooting,), hook)(manual))
+    norm = nn.utils.get_total_norm([weight.grad for weight in clipped.parameters()])
+    assert finding.kind == "divergence" and norm.item() == pytest.approx(1, rel=1e-3)

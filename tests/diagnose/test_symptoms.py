@@ -159,6 +159,26 @@ def test_a_change_that_a_norm_would_round_away_is_movement(level):
     assert watched(built, 12, level=level).findings == []
 
 
+def test_weights_that_cannot_be_read_are_not_said_to_stand_still(level):
+    model = loops.mlp()
+    gain = nn.Parameter(torch.ones(1, dtype=torch.complex64))
+
+    def loss(model, i):
+        return loops.mse(model, i) * gain.abs().sum()
+
+    built = loops.amp(model, loss, BF16, torch.optim.SGD([gain], 1e-2))
+    assert observed(watched(built, 12, level=level)) == []
+
+
+def test_a_trained_weight_can_still_be_swapped():
+    model, optimizer, step = loops.amp(loops.mlp(), dtype=BF16)
+    with ampteach.watch(model, optimizer, level="light") as watcher:
+        step(0)
+        assert complete(watcher).applied == 1
+        torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(32)))
+    assert model[0].bias.eq(1).all()
+
+
 def test_master_weights_that_are_never_copied_back(level):
     model = loops.mlp()
     master = copy.deepcopy(model)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import End, Event, StepEnd, Update
@@ -60,7 +59,8 @@ def _checksum(weight: Tensor) -> Tensor:
 class StandingStill(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._weights = WeakIdKeyDictionary()  # a _Weight for each parameter
+        # By id: torch refuses to convert some models whose parameters have a weak reference.
+        self._weights: dict[int, _Weight] = {}
         self._listed_at = self._gradient_at = -1  # a tick, and a count of backward passes
         self._any_moved = self._model_moved = False
         self._full_updates = 0  # applied, and not during a warm-up of the learning rate
@@ -73,11 +73,19 @@ class StandingStill(Check):
     def wants_close_step(self) -> bool:
         return bool(self._first) and not self._any_moved and self._full_updates < UPDATES
 
-    def _add(self, parameter: Tensor, name: str | None) -> None:
-        weight = local(parameter) if parameter.requires_grad else None
-        if weight is not None and parameter not in self._weights:
-            record = _Weight(name, weight.numel(), _checksum(weight), self.run.applied)
-            self._weights[parameter] = record
+    def _parameters(self) -> dict[int, tuple[Tensor, str | None]]:
+        records = self.run.optimizers.values()
+        unnamed = {id(p): (p, None) for record in records for p in record.parameters()}
+        return {**unnamed, **{id(p): (p, name) for name, p in self.run.named_parameters()}}
+
+    def _list_weights(self) -> None:
+        known, self._weights = self._weights, {}
+        for key, (parameter, name) in self._parameters().items():
+            if key in known:
+                self._weights[key] = known[key]
+            elif parameter.requires_grad and (weight := local(parameter)) is not None:
+                size, since = weight.numel(), self.run.applied
+                self._weights[key] = _Weight(name, size, _checksum(weight), since)
 
     @at_once(Update)
     def see_weights(self, event: Update) -> None:
@@ -90,14 +98,15 @@ class StandingStill(Check):
         self._gradient_at = event.when.backward_passes
         if not event.close:
             return
-        if self._listed_at != event.when.tick:
+        unlisted = any(p.requires_grad and id(p) not in self._weights for p in parameters)
+        if unlisted or self._listed_at != event.when.tick:
             self._listed_at = event.when.tick
-            for name, parameter in self.run.named_parameters():
-                self._add(parameter, name)
-        for parameter in parameters:
-            self._add(parameter, None)
-            if parameter in self._weights:
-                self._weights[parameter].optimized = True
+            self._list_weights()
+        own = [self._weights.get(id(p)) for p in parameters if p.requires_grad]
+        for weight in filter(None, own):
+            weight.optimized = True
+        if not own or None in own:  # what cannot be read, such as a complex weight, may change
+            self._any_moved = self._model_moved = True
 
     @at_once(StepEnd)
     @at_once(End)
@@ -109,9 +118,12 @@ class StandingStill(Check):
             if not event.close:
                 return
         measured = event.readings.about["moved"] = []
-        own = isinstance(event, StepEnd) and self._model_moved
-        for parameter in event.optimizer.parameters() if own else list(self._weights):  # type: ignore[attr-defined]
-            record = self._weights.get(parameter)
+        if isinstance(event, StepEnd) and self._model_moved:
+            parameters = event.optimizer.parameters()
+        else:
+            parameters = [parameter for parameter, _ in self._parameters().values()]
+        for parameter in parameters:
+            record = self._weights.get(id(parameter))
             if record and not record.moved and (weight := local(parameter)) is not None:
                 moved = _checksum(weight) != record.checksum.to(weight.device)
                 event.readings.add("moved", self.run.meter.values(moved))
