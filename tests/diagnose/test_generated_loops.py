@@ -4,13 +4,14 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from support import idioms
 from support.watching import complete
 
 import ampteach
 
 LOOPS = int(os.environ.get("HEALTHY_LOOPS", 40))
+PLAINEST = {part: choices[0] for part, choices in idioms.CHOICES.items()}
 
 
 def watched(recipe, level):
@@ -38,6 +39,15 @@ def watched(recipe, level):
     suppress_health_check=list(HealthCheck),
 )
 @given(recipe=idioms.recipes)
+@example(
+    recipe=PLAINEST
+    | {
+        "scale": 2.0**19,
+        "loss is computed": "after it",
+        "schedule": "restarts",
+        "between steps": "resume",
+    }
+)
 def test_no_finding(depth, recipe):
     report = watched(recipe, depth)
     assert report.applied and not report.findings, report

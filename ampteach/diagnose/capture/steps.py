@@ -145,7 +145,7 @@ class StepHooks:
         narrow, self._narrow = self._narrow, None
         scale = private.scale_of(self._scaled_by) if self._scaled_by else None
         if single and narrow and narrow[0]() is given and scale is not None:
-            sizes = run.meter.values(narrow[1].float() * scale.to(given.device))
+            sizes = run.meter.values(narrow[1].float() * scale.to(losses[0].device))
         else:
             sizes = run.meter.values(losses[0]) if single else run.meter.norms(losses)
         event.readings.add("losses", sizes)
