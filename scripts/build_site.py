@@ -57,6 +57,8 @@ def adapt_notebook(path: Path) -> None:
                 "code_prompt_hide": "Hide the check",
             }
         for output in cell.outputs:
+            if page := output.get("data", {}).get("text/html"):  # a report links to its lesson
+                output.data["text/html"] = re.sub(r'(<a href="\w+)\.ipynb"', r'\1.html"', page)
             if "image/png" in output.get("data", {}):
                 cell.metadata.mystnb = {"image": {"alt": output.metadata["image/png"]["alt"]}}
                 output.data["image/png"] = with_palette(output.data["image/png"])
