@@ -540,3 +540,20 @@ def test_a_schedule_is_a_finding_only_if_skips_use_it_up(level, fused):
     assert kinds(run_program(f"{BACKWARD}\n{first.fix}", 14, 2.0**25, **options)[0]) == []
     long, _ = run_program(recipe, 60, 2.0**25, **options)
     assert long.applied < 55 and kinds(long) == long.observations == []
+
+
+def test_weights_can_still_be_swapped(level):
+    """As `module.to` does under FSDP2. A weak reference to a weight would forbid it."""
+
+    def swap(loop):
+        if loop.i == 5:
+            for weight in loop.weights:
+                torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach().clone()))
+        return regression(loop.model)
+
+    def finish(loop):
+        loop.scaler.step(loop.optimizer)
+        loop.scaler.update()
+        loop.loss = None
+
+    assert kinds(train(level=level, before=swap, finish=finish)) == []

@@ -17,7 +17,6 @@ MOST_PASSES = 64  # a gradient that is not unscaled again within so many is forg
 
 class _Seen(NamedTuple):
     gradient: weakref.ref[Tensor]  # tells it from a new one with the same id
-    weight: weakref.ref[Tensor]
     norms: list[tuple[Numbers, int]]  # each with its position there
 
 
@@ -54,13 +53,11 @@ class GradientHistory:
 
     def before_backward(self) -> None:
         recent = (seen for seen in self._unscaled.values() if len(seen.norms) < MOST_PASSES)
-        # DDP keeps a gradient alive that has been set to None, and hands it out again.
-        alive = [
-            (g, seen)
-            for seen in recent
-            if (g := seen.gradient()) is not None
-            and private.local_shard(getattr(seen.weight(), "grad", None)) is g
-        ]
+        alive = [(g, seen) for seen in recent if (g := seen.gradient()) is not None]
+        if alive:  # DDP keeps a gradient alive that has been set to None, and hands it out again
+            weights = (p for record in self.run.optimizers.values() for p in record.parameters())
+            held = {id(private.local_shard(weight.grad)) for weight in weights}
+            alive = [(g, seen) for g, seen in alive if id(g) in held]
         norms = self.run.meter.norms([gradient for gradient, _ in alive])
         for position, (_, seen) in enumerate(alive):
             seen.norms.append((norms, position))
@@ -88,13 +85,11 @@ class GradientHistory:
         """Its gradients are about to be unscaled."""
         passes = readings.about["leftovers"] = []
         which = readings.about["leftover gradients"] = []
-        for weight in record.parameters():
-            if (gradient := local(weight.grad)) is None:
-                continue
+        for gradient in record.gradients():
             seen = self._unscaled.get(id(gradient))
             if seen and seen.gradient() is gradient:
                 passes.append(len(seen.norms))
                 which.append(seen.gradient)
                 for norms, position in seen.norms:
                     readings.add("leftovers", norms, [position])
-            self._unscaled[id(gradient)] = _Seen(weakref.ref(gradient), weakref.ref(weight), [])
+            self._unscaled[id(gradient)] = _Seen(weakref.ref(gradient), [])

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from ampteach.diagnose.core.tensors import all_local
@@ -30,6 +30,11 @@ class OptimizerRecord:
 
     def weights(self) -> list[Tensor]:
         return all_local(self.parameters())
+
+    def first_storage(self) -> UntypedStorage | None:
+        """It tells a later optimizer of the same weights. A weak reference to a weight would not
+        do, since torch refuses to swap a parameter that has one."""
+        return next((weight.untyped_storage() for weight in self.weights()), None)
 
     def gradients(self) -> list[Tensor]:
         return all_local([g for p in self.parameters() if (g := p.grad) is not None])

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, ref
 
+from torch import UntypedStorage
 from torch.amp import GradScaler
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import ScalerBuilt, ScalerStep, StepEnd
@@ -54,7 +54,7 @@ class ScalerRebuilt(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._built: WeakKeyDictionary[GradScaler, tuple[Site, int]] = WeakKeyDictionary()
-        self._by_weight = WeakTensorKeyDictionary()
+        self._by_weight: WeakKeyDictionary[UntypedStorage, _History] = WeakKeyDictionary()
         self._histories: WeakKeyDictionary[OptimizerRecord, _History] = WeakKeyDictionary()
 
     @at_once(ScalerBuilt)
@@ -65,8 +65,8 @@ class ScalerRebuilt(Check):
 
     @at_once(ScalerStep)
     def find_history(self, event: ScalerStep) -> None:
-        if event.optimizer not in self._histories and (weights := event.optimizer.parameters()):
-            history = self._by_weight.setdefault(weights[0], _History(event.when))
+        if event.optimizer not in self._histories and (storage := event.optimizer.first_storage()):
+            history = self._by_weight.setdefault(storage, _History(event.when))
             self._histories[event.optimizer] = history
 
     @when_read(StepEnd)

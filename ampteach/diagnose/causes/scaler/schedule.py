@@ -7,9 +7,9 @@ its steps, and a step's rate is lost if the rate moves on before any update has 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import End, ScheduleStep, StepEnd
@@ -74,13 +74,15 @@ class _Budget:
 class ScheduleOnSkips(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._by_weight = WeakTensorKeyDictionary()
+        self._by_weight: WeakKeyDictionary[UntypedStorage, _Budget] = WeakKeyDictionary()
+        self._budgets: WeakKeyDictionary[OptimizerRecord, _Budget] = WeakKeyDictionary()
         self._with_losses: list[_Budget] = []
 
     def _budget(self, optimizer: OptimizerRecord) -> _Budget:
-        weights = (weight for group in optimizer.groups() for weight in group["params"])
-        first = next(weights, None)
-        return _Budget() if first is None else self._by_weight.setdefault(first, _Budget())
+        if optimizer not in self._budgets:
+            storage, new = optimizer.first_storage(), _Budget()
+            self._budgets[optimizer] = self._by_weight.setdefault(storage, new) if storage else new
+        return self._budgets[optimizer]
 
     @at_once(ScheduleStep)
     def scheduler(self, event: ScheduleStep) -> None:
@@ -90,7 +92,7 @@ class ScheduleOnSkips(Check):
     def read_rate(self, event: StepEnd) -> None:
         if event.scaler is None:
             return
-        budget = event.readings.about["budget"] = self._budget(event.optimizer)
+        budget = self._budget(event.optimizer)
         for group in event.optimizer.groups():
             budget.fused = bool(group.get("fused"))
             if isinstance(rate := group.get("lr"), Tensor):
@@ -102,7 +104,7 @@ class ScheduleOnSkips(Check):
     def count(self, event: StepEnd) -> None:
         if not (rates := event.readings["rates"]):
             return
-        budget, rate = event.readings.about["budget"], max(rates)
+        budget, rate = self._budgets[event.optimizer], max(rates)
         if rate != budget.rate:
             if budget.waiting and budget.rate and not budget.lost:
                 self._with_losses.append(budget)
