@@ -1,8 +1,10 @@
 """`ampteach watch`: run a script or a module as Python would, under `watch`."""
 
 import os
+import shlex
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from ampteach.diagnose import program
@@ -22,9 +24,15 @@ def watch_script(
     stdout, outlet = sys.stdout, Outlet(echo=True, json=json and json.absolute())
     processes = _join_torchrun(outlet)
     rank = int(os.environ["RANK"]) if processes > 1 else None
-    watcher = Watcher([], [], options, outlet=outlet, rank=rank)
+    # The arguments stay out of the report, as they may hold a token.
+    words = ["--emulate-cuda"] * options.emulate_cuda + ["-m"] * module + [target]
+    script = shlex.join(words) + " ARGS  # your script's own arguments" * bool(arguments)
+    own_options = replace(options, fail=False, script=script)  # the merged report decides
+    watcher, process = Watcher([], [], own_options, outlet=outlet, rank=rank), os.getpid()
     with options.emulation():
         code = _run(watcher, target, arguments, module)
+    if os.getpid() != process:  # the script has forked, and this is the child
+        return code
 
     report = watcher.report()
     try:
@@ -39,7 +47,8 @@ def watch_script(
         outlet.finish(merged)
     if last:
         outlet.remove_folder()
-    return code
+    gated = last and (options.fail or options.stop)
+    return code or int(gated and any(one.findings for one in reports))
 
 
 def _join_torchrun(outlet: Outlet) -> int:
