@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from ampteach.diagnose.bisect.entry import bisect
     from ampteach.diagnose.bisect.reporting.result import Bisection
     from ampteach.diagnose.report import Finding, Report
-    from ampteach.diagnose.session import FaultFound
-    from ampteach.diagnose.watcher import watch
+    from ampteach.diagnose.watch.session import FaultFound
+    from ampteach.diagnose.watch.watcher import watch
     from ampteach.precision.emulation import emulate_cuda
     from ampteach.teaching.widgets.explorer import explore
 
@@ -42,7 +42,7 @@ __all__ = [
 _HOMES = {
     "Bisection": "ampteach.diagnose.bisect.reporting.result",
     "Comparison": "ampteach.comparing",
-    "FaultFound": "ampteach.diagnose.session",
+    "FaultFound": "ampteach.diagnose.watch.session",
     "Finding": "ampteach.diagnose.report",
     "Report": "ampteach.diagnose.report",
     "bisect": "ampteach.diagnose.bisect.entry",
@@ -50,7 +50,7 @@ _HOMES = {
     "emulate_cuda": "ampteach.precision.emulation",
     "explore": "ampteach.teaching.widgets.explorer",
     "run": "ampteach.cases.runner",
-    "watch": "ampteach.diagnose.watcher",
+    "watch": "ampteach.diagnose.watch.watcher",
 }
 
 

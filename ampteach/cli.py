@@ -182,8 +182,8 @@ def _watch(args: argparse.Namespace) -> int:
     if args.save_to is not None:
         check_folder(args.save_to)
     require_torch()
-    from ampteach.diagnose.script import watch_script
-    from ampteach.diagnose.watcher import Options
+    from ampteach.diagnose.watch.script import watch_script
+    from ampteach.diagnose.watch.watcher import Options
 
     save_to = args.save_to and args.save_to.absolute()
     ignore = tuple(args.ignore)

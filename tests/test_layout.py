@@ -39,15 +39,11 @@ def test_imports_point_one_way(layer):
         assert [n for n in imports(path.read_text("utf-8")) if n.startswith(later)] == [], path
 
 
-@pytest.mark.parametrize(
-    "part", ["core", "capture", "trace", "checks", "causes", "symptoms", "report"]
-)
+@pytest.mark.parametrize("part", ["core", "capture", "trace", "causes", "symptoms", "report"])
 def test_the_parts_of_diagnose_import_only_its_core(part):
-    allowed = ["ampteach.diagnose.core.", "ampteach.errors."]
-    if part != "checks":  # which never import each other
-        allowed.append(f"ampteach.diagnose.{part}.")
-    else:
-        allowed.append("ampteach.diagnose.rerun.")
+    allowed = ["ampteach.diagnose.core.", "ampteach.errors.", f"ampteach.diagnose.{part}."]
+    if part == "causes":
+        allowed.append("ampteach.diagnose.experiment.")
     paths = list((ROOT / "ampteach/diagnose" / part).rglob("*.py"))
     assert len(paths) > 1
     for path in paths:

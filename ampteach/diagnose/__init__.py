@@ -4,10 +4,11 @@
                                                           | damage
                                                         trace -> operator events -> checks
 
-`symptoms` holds the checks that count what happened, and `checks` those that give a cause. They,
-`capture`, `trace` and `report` import only `core`. `session` joins them.
+`symptoms` holds the checks that count what happened, and `causes` those that give a cause.
+They, `capture`, `trace` and `report` import only `core`, and `causes` also `experiment`. `watch`
+joins them.
 """
 
-from ampteach.diagnose import causes, checks, symptoms  # a saved report needs their kinds
+from ampteach.diagnose import causes, symptoms  # a saved report needs their kinds
 
-__all__ = ["causes", "checks", "symptoms"]
+__all__ = ["causes", "symptoms"]

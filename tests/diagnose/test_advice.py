@@ -9,7 +9,7 @@ from support import loops
 from support.watching import watched
 
 import ampteach
-from ampteach.diagnose.rerun.causes import smallest_change
+from ampteach.diagnose.experiment.rerun.causes import smallest_change
 
 HALF = [torch.float16, torch.bfloat16]
 

@@ -14,7 +14,7 @@ from torch import nn
 import ampteach
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import devices
-from ampteach.diagnose.escalation import TRACED_STEPS, Escalation
+from ampteach.diagnose.watch.escalation import TRACED_STEPS, Escalation
 
 
 def healthy_loop(name, device="cpu"):

@@ -12,8 +12,8 @@ from support.watching import complete, kinds, watched
 from torch import nn
 
 import ampteach
-from ampteach.diagnose.checks import saved_step
 from ampteach.diagnose.core.readings import Meter
+from ampteach.diagnose.watch import saved_step
 
 BAD_STEP = 30
 

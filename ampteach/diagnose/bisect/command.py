@@ -15,7 +15,7 @@ from ampteach.diagnose.bisect.isolation import Scratch
 from ampteach.diagnose.bisect.reporting.verdicts import ONE_RANK
 from ampteach.diagnose.bisect.running.subjects import Script
 from ampteach.diagnose.bisect.runs import Limits
-from ampteach.diagnose.outlet import say
+from ampteach.diagnose.watch.outlet import say
 from ampteach.errors import UsageError
 from ampteach.outputs import PATCH_HEADER, write_output
 

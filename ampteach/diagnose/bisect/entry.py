@@ -15,7 +15,7 @@ from ampteach.diagnose.bisect.running._torch_private import import_what_every_ru
 from ampteach.diagnose.bisect.running.subjects import Function, Subject
 from ampteach.diagnose.bisect.runs import Limits, Runs
 from ampteach.diagnose.bisect.symptoms import Metric, Symptom
-from ampteach.diagnose.outlet import say
+from ampteach.diagnose.watch.outlet import say
 from ampteach.errors import UsageError
 from ampteach.precision.redirect import is_redirected
 

@@ -23,7 +23,7 @@ from ampteach.diagnose.compare.masks import Masks
 from ampteach.diagnose.compare.outcome import Outcome, joint_error
 from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core.tensors import HALF, NAMES
-from ampteach.diagnose.rerun.distance import ORDINARY
+from ampteach.diagnose.experiment.distance import ORDINARY
 from ampteach.errors import UsageError
 from ampteach.precision.emulation import is_emulating
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ampteach.diagnose.compare.flips import Flip
+from ampteach.diagnose.experiment.distance import percent
 from ampteach.diagnose.report.data import Finding
-from ampteach.diagnose.rerun.distance import percent
 
 _ROWS, _FINDINGS = 5, 3  # shown, of the worst
 _FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.compare.masks import Masks
-from ampteach.diagnose.rerun.distance import GROSS, relative_error
+from ampteach.diagnose.experiment.distance import GROSS, relative_error
 
 CHOICES = ("argmax", "argmin", "topk", "max", "min", "sort")  # the most telling first
 _NEAR_TIE = 0.25  # a margin below this share of the scores' standard deviation

@@ -17,10 +17,10 @@ from ampteach.diagnose.compare.search import NEGLIGIBLE, Cure, Search, is_inside
 from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core.faults import Fault, Moment
 from ampteach.diagnose.core.sites import Site
+from ampteach.diagnose.experiment.distance import GROSS, ORDINARY, percent, ratio
+from ampteach.diagnose.experiment.rerun.causes import innermost
 from ampteach.diagnose.report.data import Finding
 from ampteach.diagnose.report.findings import finding_of
-from ampteach.diagnose.rerun.causes import innermost
-from ampteach.diagnose.rerun.distance import GROSS, ORDINARY, percent, ratio
 from ampteach.errors import UsageError
 
 _OTHER_PATH = 4  # an error this many times what rounding explains has another cause

@@ -20,12 +20,12 @@ from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.sites import Locator, Site
 from ampteach.diagnose.core.tensors import HALF, tensors_in
-from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.distance import GROSS, ORDINARY, percent
-from ampteach.diagnose.rerun.operators import Facts, facts, is_plain
-from ampteach.diagnose.rerun.shadows import Indices, Shadows
-from ampteach.diagnose.rerun.tape import Entry, Seam, Tape
-from ampteach.diagnose.rerun.witness import testify
+from ampteach.diagnose.experiment.distance import GROSS, ORDINARY, percent
+from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.operators import Facts, facts, is_plain
+from ampteach.diagnose.experiment.rerun.shadows import Indices, Shadows
+from ampteach.diagnose.experiment.rerun.tape import Entry, Seam, Tape
+from ampteach.diagnose.experiment.rerun.witness import testify
 from ampteach.fixes.fp32.result import IslandResult
 
 OUTSIDE = None  # in place of a module's name: the user's function, around the model

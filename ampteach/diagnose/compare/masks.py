@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampteach.diagnose.rerun.distance import relative_error
+from ampteach.diagnose.experiment.distance import relative_error
 
 _LEAST_CONSTANT = 50  # in magnitude; exp(-50) hides an entry from a softmax
 _SPREAD = 0.02  # of a constant, once a logit is added to it and the sum is rounded

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ampteach.diagnose.compare.masks import Masks
 from ampteach.diagnose.compare.state import attributes
-from ampteach.diagnose.rerun.distance import gap_and_size, ratio
+from ampteach.diagnose.experiment.distance import gap_and_size, ratio
 
 _DEPTH = 8  # of containers and objects within each other
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ampteach.diagnose.compare.layers import Aligned, Suspect
 from ampteach.diagnose.compare.trial import Trial
+from ampteach.diagnose.experiment.distance import GROSS, ORDINARY
 from ampteach.diagnose.experiment.shrink import shrink
-from ampteach.diagnose.rerun.distance import GROSS, ORDINARY
 
 NEGLIGIBLE = 0.25  # of the ordinary limit: no module is kept in fp32 only to get below this
 _MOST_ROUNDS = 3  # of keeping the suspects in fp32 and looking for new ones

@@ -25,9 +25,9 @@ from ampteach.diagnose.compare.state import Snapshot
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.tensors import HALF, readable, tensors_in
 from ampteach.diagnose.experiment.changes import fp32
-from ampteach.diagnose.rerun._torch_private import call_decomposed
-from ampteach.diagnose.rerun.operators import Facts, facts, is_plain
-from ampteach.diagnose.rerun.shadows import call_in_fp32, widen
+from ampteach.diagnose.experiment.rerun._torch_private import call_decomposed
+from ampteach.diagnose.experiment.rerun.operators import Facts, facts, is_plain
+from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
 from ampteach.errors import UsageError
 from ampteach.precision.device import turn_off_tf32
 

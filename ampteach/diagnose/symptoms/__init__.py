@@ -1,11 +1,12 @@
 """What happened to a run, whatever the cause: counts, which need no guess.
 
-Harm beyond doubt is a finding, which is listed after the causes that `checks` has proved. What
+Harm beyond doubt is a finding, which is listed after the causes that `causes` has proved. What
 sound code can also show is an observation. A run that is too short to tell gets a caveat in the
 headline. Importing a file registers its check.
 """
 
 from ampteach.diagnose.symptoms import (
+    divergence,
     lost_batches,
     lost_updates,
     outputs,
@@ -15,4 +16,4 @@ from ampteach.diagnose.symptoms import (
 )
 
 __all__ = ["lost_batches", "lost_updates", "outputs", "sixteen_bits", "standing_still"]
-__all__ += ["training_state"]
+__all__ += ["divergence", "training_state"]

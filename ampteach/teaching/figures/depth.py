@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ampteach.diagnose.compare.comparison import Comparison
-from ampteach.diagnose.rerun.distance import percent
+from ampteach.diagnose.experiment.distance import percent
 from ampteach.teaching.display import style
 from ampteach.teaching.display.style import Picture
 

@@ -19,7 +19,7 @@ from ampteach.diagnose.bisect.running.output import captured
 from ampteach.diagnose.bisect.running.stack import is_installed
 from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Program, Trial, run_trial
 from ampteach.diagnose.program import run_program
-from ampteach.diagnose.watcher import Options
+from ampteach.diagnose.watch.watcher import Options
 
 SECONDS_TO_END = 10  # for a run that is past its limit to say how far it came, before it is killed
 KEPT_OUTPUT = 2**22  # bytes, from the end

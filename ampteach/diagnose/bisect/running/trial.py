@@ -17,7 +17,7 @@ from ampteach.diagnose.bisect.running.stack import StackReader, launch
 from ampteach.diagnose.bisect.running.survey import Asked, Survey, Surveyor
 from ampteach.diagnose.experiment.changes import Change
 from ampteach.diagnose.report import Report
-from ampteach.diagnose.watcher import Options, Watcher
+from ampteach.diagnose.watch.watcher import Options, Watcher
 
 SEED = 0
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ampteach.diagnose.core._torch_private import is_zero_tensor
 from ampteach.diagnose.core.tensors import has_memory, tensors_in
-from ampteach.diagnose.rerun import _torch_private as private
+from ampteach.diagnose.experiment.rerun import _torch_private as private
 
 _PLAIN = (Tensor, nn.Parameter)
 # These only make room, or tell of a tensor without computing with it.

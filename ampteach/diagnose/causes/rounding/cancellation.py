@@ -11,11 +11,11 @@ from ampteach.diagnose.core.faults import Fault, Kind, Moment
 from ampteach.diagnose.core.recent import MOST_BYTES, MOST_CALLS
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.distance import GROSS, percent, relative_error
-from ampteach.diagnose.rerun.recall import entries_of
-from ampteach.diagnose.rerun.tape import stretch
-from ampteach.diagnose.rerun.witness import Testimony, in_fp32, repeatable, testify
+from ampteach.diagnose.experiment.distance import GROSS, percent, relative_error
+from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.recall import entries_of
+from ampteach.diagnose.experiment.rerun.tape import stretch
+from ampteach.diagnose.experiment.rerun.witness import Testimony, in_fp32, repeatable, testify
 
 CANCELLATION = Kind(
     "cancellation",

@@ -19,9 +19,9 @@ from ampteach.diagnose.capture.models import ModelHooks
 from ampteach.diagnose.capture.patches import Patches
 from ampteach.diagnose.capture.steps import StepHooks
 from ampteach.diagnose.core.faults import KINDS
-from ampteach.diagnose.outlet import Outlet, say
 from ampteach.diagnose.report import Finding, Report
-from ampteach.diagnose.session import FaultFound, Session
+from ampteach.diagnose.watch.outlet import Outlet, say
+from ampteach.diagnose.watch.session import FaultFound, Session
 from ampteach.errors import UsageError, unknown
 from ampteach.outputs import check_folder
 from ampteach.precision.emulation import emulate_cuda

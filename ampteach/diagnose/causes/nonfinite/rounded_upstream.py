@@ -12,11 +12,11 @@ from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, finite
-from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.recall import leading_to
-from ampteach.diagnose.rerun.shadows import Shadows
-from ampteach.diagnose.rerun.tape import Entry
-from ampteach.diagnose.rerun.witness import given_to, in_fp32, repeatable, testify
+from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.recall import leading_to
+from ampteach.diagnose.experiment.rerun.shadows import Shadows
+from ampteach.diagnose.experiment.rerun.tape import Entry
+from ampteach.diagnose.experiment.rerun.witness import given_to, in_fp32, repeatable, testify
 
 ROUNDED_SINGULARITY = Kind(
     "rounded_singularity",

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.rerun.operators import Facts, is_plain
+from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
 
 ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv", "neg"}
 ELEMENTWISE |= {"copy", "_to_copy", "clone"}

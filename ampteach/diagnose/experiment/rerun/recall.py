@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.recent import Recent
-from ampteach.diagnose.rerun.operators import facts
-from ampteach.diagnose.rerun.tape import Entry, storage_id, stretch
+from ampteach.diagnose.experiment.rerun.operators import facts
+from ampteach.diagnose.experiment.rerun.tape import Entry, storage_id, stretch
 
 
 def entry_of(call: Call) -> Entry:

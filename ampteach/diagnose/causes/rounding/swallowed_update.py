@@ -20,7 +20,7 @@ from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import HALF, describe, local
-from ampteach.diagnose.rerun import causes
+from ampteach.diagnose.experiment.rerun import causes
 
 SWALLOWED_UPDATE = Kind(
     "swallowed_update",

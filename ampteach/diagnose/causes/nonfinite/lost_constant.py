@@ -11,7 +11,7 @@ from ampteach.diagnose.core.check import Check, at_once, explains
 from ampteach.diagnose.core.events import Birth, OperatorFailed, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.tensors import NAMES
-from ampteach.diagnose.rerun import causes
+from ampteach.diagnose.experiment.rerun import causes
 
 LOST_CONSTANT = Kind(
     "lost_constant",

@@ -13,7 +13,7 @@ from ampteach.diagnose.core.events import Birth, End, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.rerun.operators import facts
+from ampteach.diagnose.experiment.rerun.operators import facts
 
 PRECONDITION = Kind(
     "precondition",

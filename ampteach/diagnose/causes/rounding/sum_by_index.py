@@ -10,10 +10,10 @@ from ampteach.diagnose.core.events import Computed, Overwrite
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, NAMES, readable, tensors_in
-from ampteach.diagnose.rerun.causes import SUMS
-from ampteach.diagnose.rerun.distance import percent, relative_error
-from ampteach.diagnose.rerun.operators import facts, is_plain
-from ampteach.diagnose.rerun.shadows import call_in_fp32, widen
+from ampteach.diagnose.experiment.distance import percent, relative_error
+from ampteach.diagnose.experiment.rerun.causes import SUMS
+from ampteach.diagnose.experiment.rerun.operators import facts, is_plain
+from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
 
 SHORTFALL = 0.1
 MOST_ENTRIES = 2**25  # of a result that is computed again

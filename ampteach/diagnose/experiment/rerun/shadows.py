@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.tensors import HALF, tensors_in
-from ampteach.diagnose.rerun import _torch_private as private
-from ampteach.diagnose.rerun.distance import relative_error
-from ampteach.diagnose.rerun.operators import Facts, is_plain
+from ampteach.diagnose.experiment.distance import relative_error
+from ampteach.diagnose.experiment.rerun import _torch_private as private
+from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
 
 _QUANTISERS = ("_to_copy", "bucketize", "searchsorted")  # they turn a measurement into an index
 _STATISTICS = ("running_mean", "running_var")  # BatchNorm writes them, though its schema is silent

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.rerun.distance import ORDINARY, one_rounding, relative_error
-from ampteach.diagnose.rerun.shadows import Shadows
-from ampteach.diagnose.rerun.tape import Entry, storage_id, stretch
+from ampteach.diagnose.experiment.distance import ORDINARY, one_rounding, relative_error
+from ampteach.diagnose.experiment.rerun.shadows import Shadows
+from ampteach.diagnose.experiment.rerun.tape import Entry, storage_id, stretch
 
 Measure = Callable[[Tensor, Tensor], float]  # the error of a value against its reference
 

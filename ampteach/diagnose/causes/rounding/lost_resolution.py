@@ -17,12 +17,18 @@ from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe, peak, tensors_in
-from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.distance import blur, percent
-from ampteach.diagnose.rerun.recall import leading_to
-from ampteach.diagnose.rerun.shadows import Indices, Shadows
-from ampteach.diagnose.rerun.tape import Entry, storage_id
-from ampteach.diagnose.rerun.witness import Measure, given_to, in_fp32, repeatable, testify
+from ampteach.diagnose.experiment.distance import blur, percent
+from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.recall import leading_to
+from ampteach.diagnose.experiment.rerun.shadows import Indices, Shadows
+from ampteach.diagnose.experiment.rerun.tape import Entry, storage_id
+from ampteach.diagnose.experiment.rerun.witness import (
+    Measure,
+    given_to,
+    in_fp32,
+    repeatable,
+    testify,
+)
 
 LOST_RESOLUTION = Kind(
     "lost_resolution",

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe
-from ampteach.diagnose.rerun.distance import percent, relative_error
-from ampteach.diagnose.rerun.shadows import call_in_fp32, widen
-from ampteach.diagnose.rerun.tape import Entry
-from ampteach.diagnose.rerun.witness import Reading, Testimony
+from ampteach.diagnose.experiment.distance import percent, relative_error
+from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
+from ampteach.diagnose.experiment.rerun.tape import Entry
+from ampteach.diagnose.experiment.rerun.witness import Reading, Testimony
 
 PERIODIC = {"sin", "cos", "tan", "polar", "remainder", "fmod", "frac"}
 LOOKUPS = {"embedding", "index", "index_select", "gather", "grid_sampler_2d", "grid_sampler_3d"}

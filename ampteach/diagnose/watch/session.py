@@ -23,11 +23,11 @@ from ampteach.diagnose.core.readings import Shipment
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite
-from ampteach.diagnose.escalation import Escalation
 from ampteach.diagnose.report.data import Finding
 from ampteach.diagnose.report.ledger import Ledger
 from ampteach.diagnose.trace.switch import Switch
 from ampteach.diagnose.trace.tracer import Tracer
+from ampteach.diagnose.watch.escalation import Escalation
 from ampteach.precision.redirect import is_redirected
 
 FIRST_CLOSE_STEPS, CLOSE_EVERY = 4, 25

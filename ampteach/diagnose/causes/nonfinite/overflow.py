@@ -11,9 +11,9 @@ from ampteach.diagnose.core.check import Check, at_once, explains, when_read
 from ampteach.diagnose.core.events import Backward, Birth, Differentiated, Operation, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, finite, readable
-from ampteach.diagnose.rerun.recall import entries_of, node_calls
-from ampteach.diagnose.rerun.tape import storage_id, stretch
-from ampteach.diagnose.rerun.witness import given_to
+from ampteach.diagnose.experiment.rerun.recall import entries_of, node_calls
+from ampteach.diagnose.experiment.rerun.tape import storage_id, stretch
+from ampteach.diagnose.experiment.rerun.witness import given_to
 
 OVERFLOW = Kind(
     "overflow",

@@ -3,7 +3,7 @@
 from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.events import Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.rerun import causes
+from ampteach.diagnose.experiment.rerun import causes
 
 MASKED_ROW = Kind(
     "masked_row",

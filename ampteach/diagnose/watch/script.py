@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampteach.diagnose import program
-from ampteach.diagnose.outlet import Outlet, say
 from ampteach.diagnose.report import Report
-from ampteach.diagnose.session import FaultFound
-from ampteach.diagnose.watcher import Options, Watcher
+from ampteach.diagnose.watch.outlet import Outlet, say
+from ampteach.diagnose.watch.session import FaultFound
+from ampteach.diagnose.watch.watcher import Options, Watcher
 from ampteach.errors import UsageError
 
 

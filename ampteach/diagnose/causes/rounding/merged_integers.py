@@ -12,9 +12,9 @@ from ampteach.diagnose.core.check import Check, when_read
 from ampteach.diagnose.core.events import Operation
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.rerun import causes
-from ampteach.diagnose.rerun.distance import blur
-from ampteach.diagnose.rerun.recall import entry_of
+from ampteach.diagnose.experiment.distance import blur
+from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.recall import entry_of
 
 MERGED_INTEGERS = Kind(
     "merged_integers",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import tensors_in
-from ampteach.diagnose.rerun.operators import Facts, is_plain
+from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
 
 MOST_CALLS, MOST_BYTES = 2048, 2**28
 
