@@ -1,0 +1,35 @@
+"""Why an inf or a NaN appeared. Importing a check registers it."""
+
+from ampteach.diagnose.causes.nonfinite import (
+    bad_input,
+    damage,
+    empty_mean,
+    lost_constant,
+    lost_epsilon,
+    masked_row,
+    masked_singularity,
+    optimizer_nan,
+    overflow,
+    poisoned_buffer,
+    precondition,
+    rounded_upstream,
+    singularity,
+    untraced,
+)
+
+__all__ = [
+    "bad_input",
+    "damage",
+    "empty_mean",
+    "lost_constant",
+    "lost_epsilon",
+    "masked_row",
+    "masked_singularity",
+    "optimizer_nan",
+    "overflow",
+    "poisoned_buffer",
+    "precondition",
+    "rounded_upstream",
+    "singularity",
+    "untraced",
+]

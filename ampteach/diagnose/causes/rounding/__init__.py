@@ -1,0 +1,25 @@
+"""Finite results that 16 bits have rounded too far. Importing a check registers it."""
+
+from ampteach.diagnose.causes.rounding import (
+    cancellation,
+    casts,
+    gradient_underflow,
+    lost_resolution,
+    merged_integers,
+    rounded_state,
+    sum_by_index,
+    swallowed_sum,
+    swallowed_update,
+)
+
+__all__ = [
+    "cancellation",
+    "casts",
+    "gradient_underflow",
+    "lost_resolution",
+    "merged_integers",
+    "rounded_state",
+    "sum_by_index",
+    "swallowed_sum",
+    "swallowed_update",
+]
