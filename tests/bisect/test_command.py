@@ -11,6 +11,12 @@ from functools import partial
 import pytest
 
 from ampteach.cli import main
+from ampteach.diagnose.bisect.isolation import Scratch, processes
+from ampteach.diagnose.bisect.patching.edits import Block, edited_files
+from ampteach.diagnose.bisect.patching.source import Sources, Statement
+from ampteach.diagnose.bisect.running.subjects import Script
+from ampteach.diagnose.bisect.running.survey import Asked
+from ampteach.diagnose.bisect.running.trial import Allowance, Trial
 
 pytestmark = pytest.mark.slow
 
@@ -151,6 +157,25 @@ def test_a_framework(library, script, tmp_path):
     assert result["share_in_16_bits"] == 1
     assert {f.name for f in tmp_path.iterdir()} == {"train.py", "result.json", "fp32.patch"}
     assert passes_when_patched(tmp_path, "train.py")
+
+
+def test_where_it_cannot_fork(tmp_path, monkeypatch):
+    """As on macOS and Windows, or once CUDA has started."""
+    monkeypatch.setattr(processes, "can_fork", lambda: False)
+    write(tmp_path, {"train.py": "import torch\nx = torch.tensor(1e5).half()\nassert x.isfinite()"})
+    with Scratch(tmp_path) as scratch:
+        script, file = Script("train.py", [], False, False, scratch), str(tmp_path / "train.py")
+        failed = script.run(Trial(survey=Asked()), Allowance(300, 300))
+        files = edited_files([Block(Statement(file, 2, 2))], Sources())
+        assert failed.failure.place == (file, 3) and failed.survey.calls
+        assert script.run(Trial(files=files), Allowance(300, 300)).failure is None
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(tmp_path):
+    write(tmp_path, {"net.py": MODEL, "train.py": TRAIN.format(model="net")})
+    result, _ = bisect(tmp_path, "train.py", *THEIRS)
+    assert result["lines"][0]["source"].endswith("# here") and not result["emulated"]
 
 
 SPAWN = """

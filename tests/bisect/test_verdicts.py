@@ -70,6 +70,7 @@ def test_a_misused_scaler_gets_no_patch(name):
     result = bisect(SCALER[name])
     assert (result.verdict, result.lines, result.patch) == ("scaler", [], None)
     assert result.controls["no scaler"]
+    assert result.summary.startswith(f"watch finds {result.finding.kind}")
     assert ("must give the same gradient" in result.summary) == (name != "a_plain_step_as_well")
 
 
@@ -248,6 +249,15 @@ def test_allowing_the_working_folder_does_not_open_its_linked_files(tmp_path, mo
     assert f"allow_write=['{tmp_path}/log.txt']" in bisect(run).summary
     assert bisect(run, allow_write=[tmp_path]).verdict == "passes"
     assert (tmp_path / "best.pt").read_bytes() == (tmp_path / "mapped.bin").read_bytes() == large
+
+
+def test_a_cuda_error_ends_the_runs_in_this_process():
+    def run():
+        torch.ones(1).half()
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    result = bisect(run)
+    assert (result.verdict, result.runs) == ("unclear", 1) and "own process" in result.summary
 
 
 def test_running_out_of_memory_in_fp32_is_not_the_same_failure():

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ampteach.diagnose.bisect.running.failure import HANG, Failure
+from ampteach.diagnose.bisect.running.failure import CUDA_ERROR, HANG, Failure
 from ampteach.diagnose.bisect.running.subjects import Subject
 from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Trial
 from ampteach.diagnose.bisect.symptoms import Symptom
@@ -14,6 +14,10 @@ from ampteach.errors import UsageError
 # A run hangs if it takes this many times as long as the slowest one that ended, and this much more.
 HANG_FACTOR, HANG_SECONDS = 5, 20
 FIRST_RUN_SECONDS = 600  # without a backward pass; it may have a model to download
+NEEDS_A_NEW_PROCESS = (
+    "A run ended with a CUDA error, after which this process cannot use the GPU. Put the code in a "
+    "script, and use the command `ampteach bisect`, which gives each run its own process."
+)
 
 
 class Stopped(Exception):
@@ -59,7 +63,10 @@ class Runs:
         seconds = time.monotonic() - began
         if outcome.refusal:
             raise Stopped(outcome.refusal)
-        if not (outcome.failure and outcome.failure.kind == HANG):
+        kind = outcome.failure and outcome.failure.kind
+        if kind == CUDA_ERROR and not self.subject.in_own_process:
+            raise Stopped(NEEDS_A_NEW_PROCESS)
+        if kind != HANG:
             self._slowest = max(self._slowest, seconds)
             self._has_passed |= outcome.failure is None
         elif seconds >= left:

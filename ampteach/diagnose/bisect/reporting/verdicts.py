@@ -89,7 +89,7 @@ def scaler(
         "without the scaler": passed[NO_SCALER],
         f"from a loss scale of {scale:g}": passed[OTHER_SCALE],
     }
-    sentences = ["The cause is in how the loop uses its GradScaler."]
+    sentences = []
     if cures := " and ".join(way for way, passes in ways.items() if passes):
         sentences.append(f"The {noun} passes in 16 bits {cures}.")
     if not passed[FP32]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ampteach.diagnose.bisect.running.stack import is_hidden
 from ampteach.errors import UsageError
 
-HANG = "hang"
+HANG, CUDA_ERROR = "hang", "CUDA error"
 _ABOUT_DTYPES = re.compile(r"dtype|autocast", re.IGNORECASE)
 
 
@@ -61,6 +61,8 @@ def of_error(
         link = link.tb_next
     kind, message = type(error).__name__, _first_line(error)
     text, whole = f"{kind}: {message}".removesuffix(": "), traceback.format_exception(error)
+    if message.startswith("CUDA error") and "out of memory" not in message:
+        return Failure(text, CUDA_ERROR, False, None, "".join(whole))  # any later line may raise it
     if last is None:
         return Failure(text, kind, False, None, "".join(whole))
     code = last.tb_frame.f_code

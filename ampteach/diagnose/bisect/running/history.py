@@ -61,8 +61,10 @@ class Recorder:
         ):
             yield
 
-    def result(self) -> History:
+    def result(self, can_read: bool) -> History:
         history = self._history
+        if not can_read:
+            return history
         for loss, scale in self._losses:
             history.scales += [] if scale is None else [float(scale)]
             history.losses.append(float(loss if scale is None else loss / scale))

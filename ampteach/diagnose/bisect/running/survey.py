@@ -91,7 +91,7 @@ class Surveyor(Mode):
         ):
             yield
 
-    def result(self) -> Survey:
+    def result(self, can_read: bool) -> Survey:
         survey, decode = self._survey, self._reader.decode
         for raw, work in list(self._calls.items()):
             stack = decode(raw)
@@ -100,7 +100,8 @@ class Surveyor(Mode):
         innermost = (frame for raw in self._autocasts for frame in decode(raw).frames[:1])
         survey.autocasts = list(dict.fromkeys(frame.span for frame in innermost if frame.is_own))
         largest = torch.finfo(torch.float16).max
-        survey.beyond_fp16 = {layer for layer, peak in self._peaks.items() if peak > largest}
+        peaks = self._peaks.items() if can_read else ()
+        survey.beyond_fp16 = {layer for layer, peak in peaks if peak > largest}
         survey.meetings = list(self._meetings.values())
         return survey
 

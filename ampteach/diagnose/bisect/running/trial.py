@@ -11,7 +11,7 @@ import torch
 
 from ampteach.diagnose.bisect.isolation import TimedOut, time_limit
 from ampteach.diagnose.bisect.patching.loading import Files
-from ampteach.diagnose.bisect.running.failure import Failure, Misuse, of_error, of_hang
+from ampteach.diagnose.bisect.running.failure import CUDA_ERROR, Failure, Misuse, of_error, of_hang
 from ampteach.diagnose.bisect.running.history import History, Recorder
 from ampteach.diagnose.bisect.running.stack import StackReader, launch
 from ampteach.diagnose.bisect.running.survey import Asked, Survey, Surveyor
@@ -99,15 +99,17 @@ def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
             raise error.__context__ from None
         failure = of_error(error, program.original, program.is_own)
     report = watcher.report() if trial.watch else None
-    return Outcome(failure, recorder.result(), surveyor.result(), report)
+    can_read = not (failure and failure.kind == CUDA_ERROR)  # what is on the device
+    return Outcome(failure, recorder.result(can_read), surveyor.result(can_read), report)
 
 
 @contextmanager
 def _seeded() -> Iterator[None]:
     """Afterwards the random state, and the settings that programs often change, are as before."""
     with ExitStack() as undo:
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         undo.callback(random.setstate, random.getstate())

@@ -46,7 +46,9 @@ def blames_scaler(evidence: Evidence, baseline: Outcome) -> bool:
     if not (ratio or (without and not passed[FP32]) or sum(signs) >= 2):
         return False
     evidence.confirm(None)
-    evidence.say("scaler", verdicts.scaler(evidence.noun, passed, baseline.history, scale, ratio))
+    shown = verdicts.scaler(evidence.noun, passed, baseline.history, scale, ratio)
+    lead = f"watch finds {misuse.kind}, a fault in" if misuse else "The cause is in"
+    evidence.say("scaler", f"{lead} how the loop uses its GradScaler. {shown}")
     evidence.explain_by(misuse, LESSON)
     return True
 
