@@ -19,7 +19,6 @@ from ampteach.diagnose.core.tensors import HALF, NAMES, describe_type, tensors_i
 
 FP16_GRADIENTS = Kind(
     "fp16_gradients",
-    order=2,
     heading="GradScaler refuses 16-bit gradients",
     found_when='The scaler raises "Attempting to unscale FP16 gradients", or the corresponding '
     "error for bf16.",
@@ -28,7 +27,6 @@ FP16_GRADIENTS = Kind(
 )
 SCALER_MISUSE = Kind(
     "scaler_misuse",
-    order=3,
     heading="The GradScaler's calls are out of order",
     found_when="The scaler raises an error about the order of its calls, about a closure, or "
     "about missing gradients.",
@@ -40,7 +38,6 @@ SCALER_MISUSE = Kind(
 )
 DTYPE_MISMATCH = Kind(
     "dtype_mismatch",
-    order=4,
     heading="An operator is given two dtypes",
     found_when="An operator raises an error because it gets a 16-bit tensor together with a "
     "tensor of another dtype.",
@@ -49,7 +46,6 @@ DTYPE_MISMATCH = Kind(
 )
 UNSUPPORTED_DTYPE = Kind(
     "unsupported_dtype",
-    order=5,
     heading="An operation does not support 16-bit input",
     found_when="An operator, NumPy or autocast raises an error because it does not support 16-bit "
     "input.",

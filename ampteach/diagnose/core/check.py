@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar
 
 from ampteach.diagnose.core.calls import Call, Operator
+from ampteach.diagnose.core.precedence import ASKED
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
 
@@ -48,9 +49,16 @@ def when_read(
     return Subscription("when_read", subject, 0, operators, calls, every_step)
 
 
-def explains(subject: type, order: int) -> Subscription:
-    """The method returns a Fault or None. In rising `order`, the first Fault is the answer."""
-    return Subscription("explains", subject, order)
+def explains(subject: type) -> Callable[[F], F]:
+    """The method returns a Fault or None. `precedence.ASKED` says when its turn comes."""
+
+    def subscribe(method: F) -> F:
+        asked = ASKED[subject.__name__]
+        if method.__qualname__ not in asked:
+            raise ValueError(f"{method.__qualname__} needs a row in core/precedence.py")
+        return Subscription("explains", subject, asked.index(method.__qualname__))(method)
+
+    return subscribe
 
 
 class Check:

@@ -37,12 +37,7 @@ class Coverage:
         if self.saw_half:
             return None
         head = "No 16-bit arithmetic was watched, so this says nothing about mixed precision."
-        if self.emulated:
-            return (
-                f'{head} An emulated tensor\'s `device.type` is "cpu". If the script tests it '
-                "before it switches 16 bits on, change that test so that it passes here too."
-            )
-        if "cuda" in self.autocast_devices and not torch.cuda.is_available():
+        if "cuda" in self.autocast_devices and not (self.emulated or torch.cuda.is_available()):
             return (
                 f'{head} Without a GPU, torch switches autocast("cuda") and GradScaler() off. Run '
                 "on a GPU, or emulate one: `ampteach watch --emulate-cuda SCRIPT`, or put "

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ampteach.diagnose.core.precedence import ROWS
 from ampteach.diagnose.core.sites import Site
 
 OUTPUT = "the model's output"  # what damage has reached in inference or validation
@@ -21,10 +22,9 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of finding. Making one registers it."""
+    """A kind of finding. Making one registers it. Its rank is in `precedence`."""
 
     name: str
-    order: int  # among the findings of one step, the lowest comes first
     heading: str
     found_when: str  # its row in docs/watch.md
     fix: str
@@ -32,13 +32,16 @@ class Kind:
     fix_under: Mapping[str, str] = field(default_factory=dict)  # where a framework owns the loop
     observed_heading: str = ""  # as an observation, where `heading` would say too much
     only_once: bool = False  # one finding in all, rather than one for each line
-    effect_of: tuple[str, ...] = ()  # it is left out after a finding of one of these kinds
-    always_last: bool = False  # it is an effect of the others, whenever it began
     running_count: bool = False  # its cause gives counts, so the latest one stands
 
     def __post_init__(self) -> None:
+        if self.name not in ROWS:
+            raise ValueError(f"the kind {self.name} needs a row in core/precedence.py")
         if KINDS.setdefault(self.name, self) is not self:
             raise ValueError(f"there is already a kind called {self.name}")
+
+    def may_replace(self, origin: "Fault") -> bool:
+        return origin.kind in ROWS[self.name].replaces
 
 
 KINDS: dict[str, Kind] = {}

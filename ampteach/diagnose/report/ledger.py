@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ampteach.diagnose.core.faults import KINDS, OUTPUT, Fault, Moment
 from ampteach.diagnose.core.optimizers import OptimizerRecord
+from ampteach.diagnose.core.precedence import ROWS
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.report.data import Finding, Report
@@ -80,12 +81,12 @@ class Ledger:
             entry.damage.append(fault.reached)
 
     def _is_effect(self, fault: Fault) -> bool:
-        return any(key[0] in KINDS[fault.kind].effect_of for key in self._entries)
+        return any(key[0] in ROWS[fault.kind].hidden_by for key in self._entries)
 
     def _drop_effects(self, cause: Fault) -> None:
         """An effect may be noticed just before its cause."""
         for fault in [entry.fault for entry in self._entries.values()]:
-            if cause.kind in KINDS[fault.kind].effect_of and fault.when.step >= cause.when.step:
+            if cause.kind in ROWS[fault.kind].hidden_by and fault.when.step >= cause.when.step:
                 self.retract(fault)
 
     def retract(self, fault: Fault) -> None:
@@ -143,7 +144,7 @@ class Ledger:
         decide = _BISECT_SCRIPT.format(script) if script else _BISECT_FUNCTION
         observations, observed = [], {fault.kind for fault in faults}
         for fault in faults:
-            explained = self._is_effect(fault) or observed & set(KINDS[fault.kind].effect_of)
+            explained = self._is_effect(fault) or observed & set(ROWS[fault.kind].hidden_by)
             if fault.kind not in covered and not explained:
                 observation = self._finding(_Entry(fault, finding_of(fault).source, fault.when))
                 observation.fix = f"{fault.fix}\n{decide}" if fault.fix else decide

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ampteach.diagnose.core.coverage import NOTHING_WATCHED
-from ampteach.diagnose.core.faults import KINDS
+from ampteach.diagnose.core.precedence import ROWS
 from ampteach.diagnose.core.summary import Headroom, severity
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
@@ -15,8 +15,9 @@ _PHASES = ("input", "forward", "backward", "loop", "optimizer")
 
 def importance(finding: FindingFields) -> tuple[object, ...]:
     """Causes come before their effects: by step, and then by kind."""
-    kind = KINDS.get(finding.kind)
-    return bool(kind and kind.always_last), finding.step, kind.order if kind else 0
+    if finding.kind not in ROWS:  # from the report of another version
+        return False, finding.step, -1
+    return ROWS[finding.kind].last, finding.step, list(ROWS).index(finding.kind)
 
 
 def merge(reports: Sequence[R]) -> R:

@@ -24,7 +24,6 @@ from ampteach.diagnose.core.tensors import all_finite
 _LOWER = "# Lower the learning rate, bound the loss term that grows, or clip:\n"
 DIVERGENCE = Kind(
     "divergence",
-    order=60,
     heading="Training diverges",
     observed_heading="The loss has risen far above its start",
     found_when="The norm of a weight matrix grows 3 times, and the same model's loss stays 10 "
@@ -33,7 +32,6 @@ DIVERGENCE = Kind(
     fix=f"{_LOWER}scaler.unscale_(optimizer)  # if there is a scaler\n"
     "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
     lesson="02_frozen_batchnorm",
-    effect_of=("rounded_state", "kept_scale", "never_unscaled", "plain_step"),
     fix_under={
         "trainer": f"{_LOWER}TrainingArguments(..., learning_rate=lower, max_grad_norm=1.0)",
         "lightning": f"{_LOWER}def on_before_optimizer_step(self, optimizer):"
@@ -207,9 +205,9 @@ class Divergence(Check):
         if self._course and not self._diverged:
             yield from filter(None, [self._verdict(self._course, FEWEST_STEPS)])
 
-    @explains(Damage, order=20)
+    @explains(Damage)
     def explain(self, damage: Damage) -> Fault | None:
-        if not (damage.origin is None or damage.origin.kind == "overflow" or self._diverged):
+        if not (damage.origin is None or DIVERGENCE.may_replace(damage.origin) or self._diverged):
             return None
         verdicts = (self._verdict(course, 1, overflowed=True) for course in self._courses.values())
         return next(filter(None, verdicts), None)

@@ -25,7 +25,6 @@ from ampteach.diagnose.symptoms.tally import FEWEST, FIND_THE_CAUSE, Tally
 
 LOST_BATCHES = Kind(
     "lost_batches",
-    order=290,
     heading="Most batches are thrown away",
     observed_heading="Some batches were thrown away",
     found_when="More than half of the training batches, or 50 in a row, give a non-finite output "
@@ -33,7 +32,6 @@ LOST_BATCHES = Kind(
     fix=FIND_THE_CAUSE,
     lesson="07_your_own_model",
     only_once=True,
-    always_last=True,
     running_count=True,
 )
 

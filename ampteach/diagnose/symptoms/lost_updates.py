@@ -23,7 +23,6 @@ from ampteach.diagnose.symptoms.tally import FIND_THE_CAUSE, Tally
 
 LOST_UPDATES = Kind(
     "lost_updates",
-    order=300,
     heading="Most updates are lost",
     observed_heading="Some updates were lost",
     found_when="More than half of the updates, or 50 in a row, are skipped by a scaler or a guard, "
@@ -31,8 +30,6 @@ LOST_UPDATES = Kind(
     fix=FIND_THE_CAUSE,
     lesson="01_floats_and_scaling",
     only_once=True,
-    effect_of=("scale_collapse", "standing_still"),
-    always_last=True,
     running_count=True,
 )
 ALERT_PASSES = 100  # backward passes whose gradients are read after a suspicious one

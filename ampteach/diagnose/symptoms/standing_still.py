@@ -21,7 +21,6 @@ from ampteach.diagnose.core.tensors import local
 
 STANDING_STILL = Kind(
     "standing_still",
-    order=310,
     heading="The model does not change",
     observed_heading="Some weights have not changed",
     found_when="No weight has changed after 10 applied updates, or the optimizers get no gradient "
@@ -31,8 +30,6 @@ STANDING_STILL = Kind(
     "optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults['lr'])",
     lesson="07_your_own_model",
     only_once=True,
-    effect_of=("swallowed_update", "gradient_underflow", "no_gradient"),
-    always_last=True,
     running_count=True,
 )
 UPDATES = 10

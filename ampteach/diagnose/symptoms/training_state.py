@@ -25,7 +25,6 @@ from ampteach.diagnose.core.tensors import all_finite, all_local
 
 NON_FINITE_STATE = Kind(
     "non_finite_state",
-    order=280,
     heading="The training state is not finite",
     found_when="The weights or the optimizer's state contain NaN or inf when the report is made, "
     "and no other finding accounts for that.",
@@ -34,8 +33,6 @@ NON_FINITE_STATE = Kind(
     "# If the state grew too large, clip the gradients from there on.",
     lesson="07_your_own_model",
     only_once=True,
-    effect_of=("optimizer_nan", "rounded_state"),
-    always_last=True,
 )
 
 

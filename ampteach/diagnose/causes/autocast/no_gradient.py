@@ -23,7 +23,6 @@ from ampteach.diagnose.core.summary import Summary
 
 NO_GRADIENT = Kind(
     "no_gradient",
-    order=55,
     heading="Trainable weights never get a gradient",
     found_when="A module's weights are in the optimizer, but get no gradient in 10 updates, "
     "because it runs in a reentrant checkpoint none of whose inputs requires one. Any other module "

@@ -17,7 +17,6 @@ from ampteach.diagnose.core.tensors import HALF, readable
 
 STALE_WEIGHT_CACHE = Kind(
     "stale_weight_cache",
-    order=50,
     heading="Autocast reuses an out-of-date copy of the weights",
     found_when="Autocast reuses a cached 16-bit copy of a weight that was made before the last "
     "update, or under `no_grad`.",

@@ -10,7 +10,6 @@ from ampteach.diagnose.core.run import Run
 
 BAD_INPUT = Kind(
     "bad_input",
-    order=70,
     heading="The data is not finite",
     found_when="The inputs, the targets or the initial weights contain NaN or inf.",
     fix="known = data.isfinite()\n"
@@ -28,7 +27,7 @@ class BadInput(Check):
         super().__init__(run)
         self._bad_weight: str | None = None
 
-    @explains(Arrival, order=100)
+    @explains(Arrival)
     def written(self, arrival: Arrival) -> Fault:
         call, details = arrival.call, {"phase": "input", "on_purpose": not arrival.nan}
         if arrival.is_weight:
@@ -58,12 +57,12 @@ class BadInput(Check):
     def forget(self, event: Recovered) -> None:
         self._bad_weight = None
 
-    @explains(Damage, order=10)
+    @explains(Damage)
     def from_the_start(self, damage: Damage) -> Fault | None:
         name, origin = self._bad_weight, damage.origin
         if name is None or self.run.applied or damage.reached not in ("the loss", OUTPUT):
             return None
-        if origin and origin.kind not in (BAD_INPUT.name, "untraced"):
+        if origin and not BAD_INPUT.may_replace(origin):
             return None  # it was seen being made, or it is a mask and the trouble is elsewhere
         place = damage.site._replace(module=name.rpartition(".")[0])
         cause = _FROM_THE_START.format(name)

@@ -10,7 +10,6 @@ from ampteach.diagnose.core.faults import Fault, Kind
 
 EMPTY_MEAN = Kind(
     "empty_mean",
-    order=80,
     heading="A mean is taken over zero elements",
     found_when="A mean is 0 / 0, because the tensor is empty or every label is ignored.",
     fix="loss = ampteach.fixes.global_masked_mean(losses, mask)  # losses with reduction='none'\n"
@@ -25,7 +24,7 @@ EMPTY_MEAN = Kind(
 
 
 class EmptyMean(Check):
-    @explains(Birth, order=20)
+    @explains(Birth)
     def explain(self, birth: Birth) -> Fault | None:
         if birth.call.phase == "backward" or not _is_empty_mean(birth.call, birth.nan):
             return None

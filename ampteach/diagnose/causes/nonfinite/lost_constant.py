@@ -15,7 +15,6 @@ from ampteach.diagnose.experiment.rerun import causes
 
 LOST_CONSTANT = Kind(
     "lost_constant",
-    order=90,
     heading="A constant does not fit its dtype",
     found_when="A constant, such as a mask's `-1e9`, is too large for its dtype and becomes "
     "infinite.",
@@ -27,8 +26,8 @@ SAME_CONSTANT = 1.001  # a mask's values differ this little once small scores ar
 
 
 class LostConstant(Check):
-    @explains(Birth, order=30)
-    @explains(Worsening, order=30)
+    @explains(Birth)
+    @explains(Worsening)
     def explain(self, birth: Birth) -> Fault | None:
         call, dtype = birth.call, birth.result.dtype
         limit = torch.finfo(dtype).max

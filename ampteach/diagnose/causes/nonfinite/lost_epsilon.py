@@ -14,7 +14,6 @@ from ampteach.diagnose.core.tensors import HALF, NAMES
 
 LOST_EPSILON = Kind(
     "lost_epsilon",
-    order=100,
     heading="An epsilon is rounded away",
     found_when="An epsilon is lost to rounding, and within four operators the value that it "
     "should have protected gives NaN or inf.",
@@ -57,7 +56,7 @@ class LostEpsilon(Check):
                 if lost and lost[1] < FOLLOWED_OPERATORS:
                     self._lost[call.results[0].untyped_storage()] = lost[0], lost[1] + 1
 
-    @explains(Birth, order=10)
+    @explains(Birth)
     def explain(self, birth: Birth) -> Fault | None:
         call = birth.call
         for tensor in call.inputs():

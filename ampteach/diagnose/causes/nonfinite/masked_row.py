@@ -7,7 +7,6 @@ from ampteach.diagnose.experiment.rerun import causes
 
 MASKED_ROW = Kind(
     "masked_row",
-    order=120,
     heading="Softmax gets a fully masked row",
     found_when="Softmax gets a fully masked row, in which every entry is `-inf`.",
     fix=causes.NO_FULLY_MASKED_ROW,
@@ -16,7 +15,7 @@ MASKED_ROW = Kind(
 
 
 class MaskedRow(Check):
-    @explains(Worsening, order=50)
+    @explains(Worsening)
     def explain(self, birth: Worsening) -> Fault | None:
         name = birth.call.name
         softmax = "softmax" in name or "attention" in name or name == "logsumexp"

@@ -11,7 +11,6 @@ from ampteach.diagnose.core.tensors import all_finite
 
 MASKED_SINGULARITY = Kind(
     "masked_singularity",
-    order=140,
     heading="A mask hides a non-finite value from the loss, but not from the gradient",
     found_when="A mask keeps a non-finite value or derivative out of the loss, but the backward "
     "pass computes 0 * inf, which is NaN.",
@@ -28,7 +27,7 @@ class MaskedSingularity(Check):
     def see_loss(self, event: Backward) -> None:
         self._loss_is_finite = all_finite(event.readings["losses"])
 
-    @explains(Birth, order=50)
+    @explains(Birth)
     def infinite_derivative(self, birth: Birth) -> Fault | None:
         call = birth.call
         if call.phase != "backward" or call.name != "div" or not isinstance(call.args[0], Tensor):
@@ -47,10 +46,10 @@ class MaskedSingularity(Check):
         )
         return call.fault(MASKED_SINGULARITY.name, " ".join([cause, *birth.remarks]), fix=fix)
 
-    @explains(Comeback, order=50)
+    @explains(Comeback)
     def infinite_value(self, comeback: Comeback) -> Fault | None:
         fault = comeback.earlier
-        if fault.kind not in ("singularity", "overflow") or not self._loss_is_finite:
+        if not MASKED_SINGULARITY.may_replace(fault) or not self._loss_is_finite:
             return None
         cause = (
             f"{fault.cause} A mask or a saturating function keeps it out of the loss, but the "

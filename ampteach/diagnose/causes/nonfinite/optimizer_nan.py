@@ -17,7 +17,6 @@ from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, describe
 
 OPTIMIZER_NAN = Kind(
     "optimizer_nan",
-    order=150,
     heading="The optimizer step makes non-finite values",
     found_when="The gradients are finite, but the optimizer step makes the weights or the "
     "optimizer's state non-finite.",

@@ -17,7 +17,6 @@ from ampteach.diagnose.experiment.rerun.witness import given_to
 
 OVERFLOW = Kind(
     "overflow",
-    order=110,
     heading="A value overflows",
     found_when="A result is larger than the largest number of its dtype. Also when the overflowed "
     "value is used as a divisor, which silently gives 0. In the backward pass it is a finding only "
@@ -60,8 +59,8 @@ class Overflow(Check):
     def see_gradients(self, event: Differentiated) -> None:
         self._second_order |= any(gradient.requires_grad for gradient in event.results)
 
-    @explains(Birth, order=40)
-    @explains(Worsening, order=40)
+    @explains(Birth)
+    @explains(Worsening)
     def explain(self, birth: Birth) -> Fault | None:
         if not birth.out_of_range:
             return None

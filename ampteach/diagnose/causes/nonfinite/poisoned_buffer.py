@@ -23,7 +23,6 @@ from ampteach.diagnose.core.tensors import describe, local
 
 POISONED_BUFFER = Kind(
     "poisoned_buffer",
-    order=170,
     heading="A buffer is poisoned",
     observed_heading="A buffer has jumped",
     found_when="A buffer becomes non-finite. Also when BatchNorm's running variance grows 100 "
@@ -209,7 +208,7 @@ class PoisonedBuffer(Check):
         self._fault = replace(fault, cause=cause)
         yield self._fault
 
-    @explains(Arrival, order=10)
+    @explains(Arrival)
     def out_of_a_buffer(self, arrival: Arrival) -> Fault | None:
         if arrival.tensor is None:
             return None

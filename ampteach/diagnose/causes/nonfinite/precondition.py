@@ -17,7 +17,6 @@ from ampteach.diagnose.experiment.rerun.operators import facts
 
 PRECONDITION = Kind(
     "precondition",
-    order=85,
     heading="An operator's input does not meet its requirements",
     found_when="An operator gets input that it cannot accept: too few frames for CTC, a negative "
     "target for `kl_div`, a single value for a variance, a label whose logit is masked, a matrix "
@@ -127,7 +126,7 @@ _RAISED = {  # by a pattern of torch's message
 
 
 class Precondition(Check):
-    @explains(Birth, order=15)
+    @explains(Birth)
     def explain(self, birth: Birth) -> Fault | None:
         call, words = birth.call, None
         if call.phase != "backward" and call.name in _FORWARD:
@@ -144,7 +143,7 @@ class Precondition(Check):
         phase = "backward" if call.phase == "backward" else "forward"
         return call.fault(PRECONDITION.name, words[0], fix=words[1], phase=phase)
 
-    @explains(Worsening, order=15)
+    @explains(Worsening)
     def masked_label(self, birth: Worsening) -> Fault | None:
         call = birth.call
         if not call.name.startswith("nll_loss") or birth.nan or not birth.earlier.on_purpose:

@@ -20,7 +20,6 @@ from ampteach.diagnose.experiment.rerun.witness import given_to, in_fp32, repeat
 
 ROUNDED_SINGULARITY = Kind(
     "rounded_singularity",
-    order=104,
     heading="Rounding moves a value to where an operator is undefined",
     found_when="An operator gives NaN or inf, but gives a finite result when the operators before "
     "it run in fp32.",
@@ -29,7 +28,6 @@ ROUNDED_SINGULARITY = Kind(
 )
 UNDERFLOW = Kind(
     "underflow",
-    order=106,
     heading="A value underflows",
     found_when="A value underflows to 0, and that makes a later result non-finite or far from the "
     "fp32 reference.",
@@ -46,7 +44,7 @@ class RoundedUpstream(Check):
         self._heard: Counter[Site] = Counter()
         self._last: dict[Site, Fault] = {}  # what the latest hearing of each line has found
 
-    @explains(Birth, order=18)
+    @explains(Birth)
     def explain(self, birth: Birth) -> Fault | None:
         call = birth.call
         if birth.out_of_range:

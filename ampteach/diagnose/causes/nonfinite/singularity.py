@@ -6,7 +6,6 @@ from ampteach.diagnose.core.faults import Fault, Kind
 
 SINGULARITY = Kind(
     "singularity",
-    order=130,
     heading="An operator is undefined at its input",
     found_when="An operator or its derivative is undefined at its input, as for log(0), and no "
     "rerun in fp32 avoided that.",
@@ -42,7 +41,7 @@ _FIXES = {
 
 
 class Singularity(Check):
-    @explains(Birth, order=100)
+    @explains(Birth)
     def explain(self, birth: Birth) -> Fault:
         """What is left when no other check knows better."""
         call = birth.call
@@ -58,7 +57,7 @@ class Singularity(Check):
         fix = _FIXES.get((call.label or "").lower().partition("backward")[0])
         return call.fault(SINGULARITY.name, " ".join([cause, *birth.remarks]), fix=fix)
 
-    @explains(Worsening, order=100)
+    @explains(Worsening)
     def from_infinity(self, birth: Worsening) -> Fault | None:
         if not (birth.nan and birth.earlier.on_purpose):
             return None

@@ -11,7 +11,6 @@ from ampteach.diagnose.core.tensors import hides_non_finite
 
 UNTRACED = Kind(
     "untraced",
-    order=160,
     heading="A non-finite value of unknown origin",
     found_when="A non-finite value did damage, but it first appeared on another rank or in code "
     "that was not observed.",
@@ -37,7 +36,7 @@ class Untraced(Check):
     def keep_track(self, event: Event) -> None:
         self._in_backward = isinstance(event, Backward)
 
-    @explains(Birth, order=0)
+    @explains(Birth)
     def inside_an_opaque_call(self, birth: Birth) -> Fault | None:
         if not birth.call.operator.opaque:
             return None
@@ -45,14 +44,14 @@ class Untraced(Check):
         backward = birth.call.phase == "backward"
         return birth.call.fault(UNTRACED.name, cause, fix=_LOOK_INSIDE, scale_may_cure=backward)
 
-    @explains(Birth, order=1)
+    @explains(Birth)
     def out_of_an_unread_tensor(self, birth: Birth) -> Fault | None:
         call = birth.call
         if not any(map(hides_non_finite, call.operands())):
             return None
         return _from_unread(call)
 
-    @explains(Arrival, order=20)
+    @explains(Arrival)
     def from_elsewhere(self, arrival: Arrival) -> Fault | None:
         call = arrival.call
         if call.phase == "backward" or (self._in_backward and call.node is None):
@@ -76,7 +75,7 @@ class Untraced(Check):
             return call.fault(UNTRACED.name, cause, fix=_LOOK_INSIDE, on_purpose=not arrival.nan)
         return None
 
-    @explains(Damage, order=100)
+    @explains(Damage)
     def without_origin(self, damage: Damage) -> Fault | None:
         if damage.origin:
             return None

@@ -19,7 +19,6 @@ from ampteach.diagnose.experiment.rerun.witness import Testimony, in_fp32, repea
 
 CANCELLATION = Kind(
     "cancellation",
-    order=102,
     heading="Catastrophic cancellation amplifies rounding errors",
     found_when="Nearly equal numbers are subtracted, and the result is non-finite or differs from "
     "the fp32 reference by more than 12%.",
@@ -28,7 +27,6 @@ CANCELLATION = Kind(
 )
 AMPLIFIED_ROUNDING = Kind(
     "amplified_rounding",
-    order=230,
     heading="Rounding errors are amplified",
     found_when="The error grows, but by none of the other mechanisms in this table. Only "
     "`compare` reports it.",
@@ -37,7 +35,6 @@ AMPLIFIED_ROUNDING = Kind(
 )
 DIFFERENT_PATH = Kind(
     "different_path",
-    order=240,
     heading="The 16-bit run takes a different path from the fp32 run",
     found_when="A decision, such as an argmax, comes out differently in 16 bits, or the code "
     "depends on the dtype. Only `compare` reports it.",

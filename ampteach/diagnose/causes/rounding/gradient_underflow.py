@@ -14,7 +14,6 @@ from ampteach.diagnose.core.tensors import widened
 
 GRADIENT_UNDERFLOW = Kind(
     "gradient_underflow",
-    order=190,
     heading="Gradients underflow to zero",
     found_when="fp16 underflow loses more than 25% of a gradient that the weights depend on, and "
     "a higher loss scale would keep it.",

@@ -32,7 +32,6 @@ from ampteach.diagnose.experiment.rerun.witness import (
 
 LOST_RESOLUTION = Kind(
     "lost_resolution",
-    order=202,
     heading="A value needs more precision than its dtype has",
     found_when="Rounding to 16 bits changes an angle, a phase, a sampling coordinate or an index "
     "too much for the operator that uses it. Also when rounding a model's input changes it by "

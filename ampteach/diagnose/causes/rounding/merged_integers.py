@@ -18,7 +18,6 @@ from ampteach.diagnose.experiment.rerun.recall import entry_of
 
 MERGED_INTEGERS = Kind(
     "merged_integers",
-    order=200,
     heading="A cast merges distinct integers",
     found_when="A cast to 16 bits rounds different integers, such as positions, to the same "
     "value, and a later operator needs them apart. Also when the cast changes them by more than "

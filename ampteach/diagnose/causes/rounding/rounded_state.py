@@ -18,7 +18,6 @@ from ampteach.diagnose.core.tensors import HALF, NAMES, local
 
 ROUNDED_STATE = Kind(
     "rounded_state",
-    order=55,
     heading="The optimizer's state was rounded to 16 bits",
     found_when="Adam's second moment holds only fp16 values, and is 0 where the first moment is "
     "not. Also when fp32 optimizer state holds only 16-bit values and the next update is "
@@ -174,10 +173,10 @@ class RoundedBeforeFailure(Check):
             site, op = cast or event.site, f"{event.optimizer.name}.step"
             self._rounded = Fault(ROUNDED_STATE.name, event.when, "optimizer", site, cause, op)
 
-    @explains(Damage, order=15)
+    @explains(Damage)
     def explain(self, damage: Damage) -> Fault | None:
         origin = damage.origin
-        unexplained = origin and origin.kind == "optimizer_nan" and origin.fix is None
+        unexplained = origin and ROUNDED_STATE.may_replace(origin) and origin.fix is None
         return self._rounded if unexplained else None
 
 

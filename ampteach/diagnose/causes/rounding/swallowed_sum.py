@@ -22,7 +22,6 @@ from ampteach.diagnose.experiment.rerun.tape import storage_id
 
 SWALLOWED_SUM = Kind(
     "swallowed_sum",
-    order=212,
     heading="Additions to a 16-bit sum are rounded away",
     found_when="A 16-bit average, gradient or sum loses a third of what is added to it, on 6 "
     "passes in a row, and nothing compensates for that. Also when a sum by index, such as "

@@ -24,7 +24,6 @@ from ampteach.diagnose.experiment.rerun import causes
 
 SWALLOWED_UPDATE = Kind(
     "swallowed_update",
-    order=210,
     heading="Updates are too small for 16-bit weights",
     found_when="90% of the elements of a 16-bit weight do not change on 8 updates in a row, "
     "although they have gradients. During a warm-up, or below half of the highest learning rate, "

@@ -22,7 +22,6 @@ from ampteach.diagnose.core.run import Run
 
 SCALE_COLLAPSE = Kind(
     "scale_collapse",
-    order=180,
     heading="The loss scale has collapsed or is stuck",
     found_when="Steps are skipped at a loss scale below 2^-10. Also when 20 steps in a row are "
     "skipped and the scale is below 1, or when 30 in a row are skipped and the scale does not "
@@ -37,7 +36,6 @@ SCALE_COLLAPSE = Kind(
         'Trainer(..., precision="bf16-mixed")',
         "accelerate": "ampteach.fixes.stop_if_scale_collapsed(accelerator.scaler)",
     },
-    always_last=True,
 )
 COLLAPSED = 2.0**-10
 # Skips in a row: that make the light level look closer, once training has been under way; that are

@@ -24,7 +24,6 @@ from ampteach.diagnose.core.sites import Site
 
 NEVER_UNSCALED = Kind(
     "never_unscaled",
-    order=20,
     heading="Scaled gradients are applied",
     found_when="The optimizer applies gradients that are still multiplied by the loss scale.",
     fix="scaler.step(optimizer)  # not optimizer.step()\nscaler.update()",
@@ -33,7 +32,6 @@ NEVER_UNSCALED = Kind(
 )
 CLIPPED_BEFORE_UNSCALE = Kind(
     "clipped_before_unscale",
-    order=30,
     heading="Gradients are clipped while still scaled",
     found_when="Gradients that still contain the loss scale are clipped to a threshold that does "
     "not contain it, or are divided by their own norm, in the loop or in a hook.",
@@ -49,18 +47,15 @@ CLIPPED_BEFORE_UNSCALE = Kind(
 )
 UNSCALED_TWICE = Kind(
     "unscaled_twice",
-    order=40,
     heading="Gradients are unscaled twice",
     found_when="Gradients are divided by the loss scale twice: by the loop and by the scaler, or "
     "by two calls of the scaler with no `zero_grad()` in between.",
     fix="# Give each weight to one optimizer. Once for each update, after the last backward():\n"
     "scaler.step(optimizer)  # this unscales\nscaler.update()\noptimizer.zero_grad()",
     lesson="05_multi_loss",
-    effect_of=("stale_gradient", "scaler_misuse"),
 )
 LOST_SCALE = Kind(
     "lost_scale",
-    order=42,
     heading="Part of the gradient is missing the loss scale",
     found_when="A loss term, the result of a custom backward, or a value added to `.grad` is not "
     "multiplied by the loss scale, but the scaler still divides it by that scale.",
@@ -69,7 +64,6 @@ LOST_SCALE = Kind(
 )
 KEPT_SCALE = Kind(
     "kept_scale",
-    order=44,
     heading="Part of the loss is scaled twice",
     found_when="A value that already contains the loss scale goes into the loss: a scaled "
     "gradient (as in a gradient penalty) or a scaled loss term.",
@@ -332,11 +326,11 @@ class Dependence(Check):
         self._applied_scaled = Fault(NEVER_UNSCALED.name, event.when, "loop", site, cause, fix=fix)
         return self._applied_scaled
 
-    @explains(Damage, order=10)
+    @explains(Damage)
     def wrecked(self, damage: Damage) -> Fault | None:
         """What overflows after such updates has them as its cause."""
         origin = damage.origin
-        out_of_range = origin is None or origin.kind == "overflow" or origin.excess
+        out_of_range = origin is None or NEVER_UNSCALED.may_replace(origin) or origin.excess
         return self._applied_scaled if out_of_range else None
 
 

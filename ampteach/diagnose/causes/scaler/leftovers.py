@@ -14,7 +14,6 @@ from ampteach.diagnose.core.run import Run, Stage
 
 STALE_GRADIENT = Kind(
     "stale_gradient",
-    order=38,
     heading="A skipped step's gradient is never zeroed",
     found_when="A gradient is still non-finite from a skipped step when the next backward pass "
     "begins.",
@@ -57,7 +56,7 @@ class Leftovers(Check):
             storages = {gradient.untyped_storage() for gradient in event.optimizer.gradients()}
             self._skipped = self._skipped | storages if event.skipped else self._skipped - storages
 
-    @explains(Birth, order=5)
+    @explains(Birth)
     def added_to(self, birth: Birth) -> Fault | None:
         """The sum is made in place, so the old value is gone, and the tracer sees a birth."""
         adds = "AccumulateGrad" in (birth.call.label or "")

@@ -13,7 +13,6 @@ from ampteach.diagnose.core.tensors import all_finite
 
 PLAIN_STEP = Kind(
     "plain_step",
-    order=22,
     heading="optimizer.step() goes around the GradScaler",
     found_when="`optimizer.step()` applies the same gradients that `scaler.step` has just handled, "
     "or it applies gradients of a scaled loss that have overflowed.",
@@ -21,7 +20,6 @@ PLAIN_STEP = Kind(
     "scaler.update()",
     lesson="01_floats_and_scaling",
     fix_under={"accelerate": "optimizer = accelerator.prepare(optimizer)  # step only this one"},
-    effect_of=("never_unscaled",),
 )
 UNREAD_UPDATES = 16  # more than the readings ever lag behind
 _AGAIN = (
@@ -60,7 +58,7 @@ class PlainStep(Check):
         if self._is_plain(event) and (any(norms) if event.after_scaler else not all_finite(norms)):
             yield _fault(event)
 
-    @explains(Damage, order=12)
+    @explains(Damage)
     def applied(self, damage: Damage) -> Fault | None:
         """An overflow that the scaler would have dealt with is no fault of its own."""
         if damage.origin is None or damage.origin.scale_may_cure:

@@ -22,7 +22,6 @@ from ampteach.diagnose.core.summary import Summary
 
 SCALER_REBUILT = Kind(
     "scaler_rebuilt",
-    order=10,
     heading="The GradScaler is built again and again",
     found_when="The GradScaler is replaced at least twice by a new one that loads no state. Either "
     "that happens on every step, or the new scalers skip a quarter of their steps (half, if the "

@@ -21,7 +21,6 @@ from ampteach.diagnose.core.summary import Summary
 
 SCHEDULE_ON_SKIPS = Kind(
     "schedule_on_skips",
-    order=170,
     heading="Skipped steps use up the learning rate schedule",
     found_when="The learning rate moves on after steps that the scaler has skipped. At the end "
     "it is at most a quarter of its peak, and more than two thirds of the sum of all rates went to "
@@ -35,7 +34,6 @@ SCHEDULE_ON_SKIPS = Kind(
         "lightning": 'Trainer(..., precision="bf16-mixed")  # which skips no steps',
         "accelerate": 'Accelerator(mixed_precision="bf16")  # which skips no steps',
     },
-    effect_of=("scaler_rebuilt", "stale_gradient", "scale_collapse"),
 )
 RUN_DOWN = 0.25  # of the peak rate
 MOSTLY_LOST, PARTLY_LOST = 2 / 3, 1 / 3

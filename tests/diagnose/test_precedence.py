@@ -1,0 +1,37 @@
+"""The tables that rank the causes agree with the checks that exist."""
+
+from graphlib import TopologicalSorter
+
+import pytest
+
+from ampteach.diagnose.core.check import Check, explains
+from ampteach.diagnose.core.faults import KINDS, Damage, Kind
+from ampteach.diagnose.core.precedence import ASKED, ROWS
+
+
+def test_every_name_in_the_table_is_a_kind():
+    named = {name for row in ROWS.values() for name in (*row.hidden_by, *row.replaces)}
+    assert named <= set(ROWS) == set(KINDS)
+
+
+def test_no_kinds_hide_each_other():
+    graph = TopologicalSorter({name: row.hidden_by for name, row in ROWS.items()})
+    assert set(graph.static_order()) == set(ROWS)
+
+
+def test_every_method_that_is_to_be_asked_exists():
+    subscribed = [
+        (subscription.subject.__name__, method.__qualname__)
+        for check in Check.registry
+        for method in vars(check).values()
+        for subscription in getattr(method, "subscriptions", ())
+        if subscription.role == "explains"
+    ]
+    assert sorted(subscribed) == sorted((q, name) for q, names in ASKED.items() for name in names)
+
+
+def test_what_has_no_row_is_refused():
+    with pytest.raises(ValueError, match="new_kind needs a row"):
+        Kind("new_kind", "heading", "found when", "fix", "lesson")
+    with pytest.raises(ValueError, match="needs a row"):
+        explains(Damage)(lambda self, damage: None)
