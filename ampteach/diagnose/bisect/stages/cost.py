@@ -45,7 +45,10 @@ def cost_of_16_bits(low: History, wide: list[History]) -> Cost:
     matters = max(SHARE_OF_FALL * fall, SHARE_OF_LOSS * abs(mean))
     noise, gap = SPREADS * statistics.stdev(finals), loss - mean
     span = " to ".join(dict.fromkeys(f"{value:.4g}" for value in (min(finals), max(finals))))
-    figures = f"Its final loss is {loss:.4g} in 16 bits, and {span} in {len(wide)} fp32 runs."
+    allowed = ", once the steps that the scaler skipped are allowed for" if low.skipped else ""
+    figures = (
+        f"Its final loss is {loss:.4g} in 16 bits, and {span} in {len(wide)} fp32 runs{allowed}."
+    )
     if gap > max(matters, noise):
         limit = mean + min(max(matters, noise), gap / 2)
         return Cost(f"{figures} So 16 bits make it train worse.", limit=limit)
