@@ -16,7 +16,7 @@ _OWN_KEYS = (
     {"format_version", "claims", "device", "versions"},  # a record of verify
     {"format_version", "verdict", "controls", "patch"},  # a result of bisect
 )
-PATCH_HEADER = "Found by ampteach bisect. Apply it with git apply.\n\n"
+PATCH_SIGNATURE = "@@ ampteach bisect"  # ends a patch's first hunk header, where any text may stand
 
 
 def check_output(path: Path) -> None:
@@ -102,7 +102,8 @@ def _is_ours(path: Path) -> bool:
     if os.path.getsize(path) > LARGEST_OWN_FILE:
         return False
     try:
-        if (saved := path.read_bytes()).startswith(PATCH_HEADER.encode()):
+        saved = path.read_bytes()
+        if any(line.endswith(PATCH_SIGNATURE.encode()) for line in saved.split(b"\n", 3)[2:3]):
             return True
         content = json.loads(saved)
     except (OSError, ValueError, RecursionError):

@@ -17,6 +17,7 @@ from ampteach.diagnose.bisect.patching.source import Sources, Statement
 from ampteach.diagnose.bisect.running.subjects import Script
 from ampteach.diagnose.bisect.running.survey import Asked
 from ampteach.diagnose.bisect.running.trial import Allowance, Trial
+from ampteach.outputs import check_output
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +97,8 @@ def test_a_project_of_two_files(tmp_path):
     assert done.stderr.index("Not protected") < done.stderr.index("run 1:")
     assert {file: file.read_bytes() for file in before} == before
     assert {f.name for f in set(tmp_path.iterdir()) - set(before)} == {"result.json", "fp32.patch"}
+    assert (tmp_path / "fp32.patch").read_text() == result["patch"]
+    check_output(tmp_path / "fp32.patch")  # a second bisection may replace it
     assert passes_when_patched(tmp_path, "train.py", *THEIRS)
 
 

@@ -2,7 +2,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import random
 import time
 
@@ -17,8 +16,8 @@ from ampteach.diagnose.bisect.symptoms import Metric
 
 
 @pytest.fixture(autouse=True)
-def _emulated(monkeypatch):
-    monkeypatch.chdir(os.path.dirname(bisecting.__file__))  # which makes its lines the reader's
+def _emulated(monkeypatch, tmp_path_factory):
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     with ampteach.emulate_cuda():
         yield
 

@@ -17,7 +17,7 @@ from ampteach.diagnose.bisect.running.subjects import Script
 from ampteach.diagnose.bisect.runs import Limits
 from ampteach.diagnose.watch.outlet import say
 from ampteach.errors import UsageError
-from ampteach.outputs import PATCH_HEADER, write_output
+from ampteach.outputs import write_output
 
 _LAUNCHERS = re.compile(r"torch\.distributed\.(run|launch)|accelerate\.commands\..*|deepspeed.*")
 
@@ -38,7 +38,7 @@ def bisect_command(args: argparse.Namespace) -> int:
     if args.json is not None:
         write_output(args.json, result.to_json() + "\n")
     if args.patch is not None and result.patch is not None:
-        write_output(args.patch, PATCH_HEADER + result.patch)
+        write_output(args.patch, result.patch)
     elif args.patch is not None:
         say(f"There is no patch, so {args.patch} was not written.", sys.stderr)
     return 130 if was_interrupted else int(result.verdict == "unclear")

@@ -18,6 +18,7 @@ from ampteach.diagnose.bisect.reporting import locations
 from ampteach.diagnose.bisect.reporting.result import Line
 from ampteach.diagnose.bisect.searching.search import Cure
 from ampteach.diagnose.report import Finding
+from ampteach.outputs import PATCH_SIGNATURE
 
 # These are about how weights are stored, which a line far from the finding's own has decided.
 _OF_STORED_WEIGHTS = ("swallowed_update", "fp16_gradients", "optimizer_nan")
@@ -43,10 +44,11 @@ def lines_of(cure: Cure, sources: Sources) -> list[Line]:
 
 
 def patch_of(files: Files, sources: Sources, folder: Path) -> str:
-    return "".join(
+    patch = "".join(
         unified_diff(sources[file], files[file], locations.path_in_patch(file, folder))
         for file in sorted(files)
     )
+    return patch.replace(" @@\n", f" {PATCH_SIGNATURE}\n", 1)
 
 
 def mechanism(

@@ -35,13 +35,11 @@ class Script:
     in_own_process: ClassVar[bool] = True
     noun: ClassVar[str] = "script"
 
-    @property
-    def home(self) -> Path:
-        folder = self.scratch.folder
-        return folder if self.is_module else (folder / self.target).resolve().parent
-
     def is_own(self, file: str) -> bool:
-        return _lies_in(file, self.scratch.folder, self.home)
+        folder, real = self.scratch.folder, Path(os.path.realpath(file))
+        home = folder if self.is_module else (folder / self.target).resolve().parent
+        is_near = real.is_relative_to(folder) or real.is_relative_to(home)
+        return is_near and real.is_file() and not is_installed(file)
 
     def run(self, trial: Trial, allowance: Allowance) -> Outcome:
         scratch = self.scratch
@@ -98,15 +96,8 @@ class Function:
     in_own_process: ClassVar[bool] = False
     noun: ClassVar[str] = "function"
 
-    @property
-    def home(self) -> Path:
-        inner = getattr(self.function, "func", self.function)  # of a partial
-        file = getattr(sys.modules.get(getattr(inner, "__module__", "")), "__file__", None)
-        file = file or getattr(getattr(inner, "__code__", None), "co_filename", "")
-        return Path(file).resolve().parent if os.path.isfile(file) else self.scratch.folder
-
     def is_own(self, file: str) -> bool:
-        return is_cell(file) or _lies_in(file, self.scratch.folder, self.home)
+        return is_cell(file) or (os.path.isfile(file) and not is_installed(file))
 
     def run(self, trial: Trial, allowance: Allowance) -> Outcome:
         self.scratch.renew()
@@ -138,8 +129,3 @@ class Function:
 
 
 Subject = Script | Function
-
-
-def _lies_in(file: str, *folders: Path) -> bool:
-    inside = any(Path(os.path.realpath(file)).is_relative_to(folder) for folder in folders)
-    return inside and os.path.isfile(file) and not is_installed(file)
