@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
