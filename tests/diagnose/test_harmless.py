@@ -171,6 +171,6 @@ def test_private_torch_interfaces_are_still_there():
     y.grad_fn.register_prehook(lambda _: seen.append((private.current_node(), sys._getframe(1))))
     y.backward()
     assert private.node_number(seen[0][0]) == number and seen[0][1].f_code is private.ENGINE_CALL
-    assert private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert private.signature(torch.ops.aten.add_.Tensor)[0] == ("self", True, False)
     with torch.autocast("cpu"):
         assert private.autocast_depth() == 1

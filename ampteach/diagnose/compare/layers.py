@@ -18,11 +18,11 @@ from ampteach.diagnose.compare.flips import CHOICES, Flip, find_flip
 from ampteach.diagnose.compare.outcome import Outcome
 from ampteach.diagnose.compare.trial import Pass, Trial
 from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.operators import Operator, operator_of
 from ampteach.diagnose.core.sites import Locator, Site
-from ampteach.diagnose.core.tensors import HALF, tensors_in
+from ampteach.diagnose.core.tensors import HALF, holds_numbers, map_nested, tensors_in
 from ampteach.diagnose.experiment.distance import GROSS, ORDINARY, percent
 from ampteach.diagnose.experiment.rerun import causes
-from ampteach.diagnose.experiment.rerun.operators import Facts, facts, is_plain
 from ampteach.diagnose.experiment.rerun.shadows import Indices, Shadows
 from ampteach.diagnose.experiment.rerun.tape import Entry, Seam, Tape
 from ampteach.diagnose.experiment.rerun.witness import testify
@@ -99,7 +99,7 @@ class Shadowed(Pass):
             ("buffer", model.named_buffers()),
         ):
             for name, tensor in named:
-                if is_plain(tensor):
+                if holds_numbers(tensor):
                     self._state[tensor.untyped_storage()] = f"the {what} {name}"
                     if tensor.dtype in HALF and unrounded.get(name, tensor).dtype == torch.float32:
                         self.shadows.set(tensor, unrounded[name].detach(), borrowed=True)
@@ -108,10 +108,10 @@ class Shadowed(Pass):
                 module.register_forward_pre_hook(self._enter, with_kwargs=True)
                 module.register_forward_hook(self._leave, always_call=True)
 
-    def call(self, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if known.idle:
             return known.op(*args, **kwargs)
-        plain = _plain(args)
+        plain = map_nested(args, _plain)
         wide = self.shadows.start(known, plain, kwargs)
         result = super().call(known, args, kwargs)
         self.shadows.finish(known, plain, kwargs, result, wide)
@@ -165,7 +165,7 @@ class Shadowed(Pass):
     def _floats(self, value: Any) -> list[Tensor]:
         """Weights that are passed around are no part of the flow."""
         tensors = private.unobserved(_plain, list(tensors_in(value)))
-        found = {id(t): t for t in tensors if is_plain(t) and t.is_floating_point()}
+        found = {id(t): t for t in tensors if holds_numbers(t) and t.is_floating_point()}
         return [t for t in found.values() if t.untyped_storage() not in self._state]
 
     def error(self, tensor: Tensor) -> float:
@@ -253,8 +253,6 @@ class Shadowed(Pass):
 
 def _plain(value: Any) -> Any:
     """A shadow belongs to memory, so an alias of an island's result can stand for it."""
-    if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
     return value.as_subclass(Tensor) if isinstance(value, IslandResult) else value
 
 
@@ -277,8 +275,8 @@ class Aligned(Shadowed):
             for weight in [p for p in weights if p.ndim > 1] or weights[:1]:
                 self.state.enter_context(weight.register_hook(partial(self._see_weight, name)))
 
-    def call(self, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for tensor in filter(is_plain, known.written(args, kwargs)):
+    def call(self, known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in filter(holds_numbers, known.written(args, kwargs)):
             if self._aligned.pop(tensor.untyped_storage(), False) is None:
                 self._save(tensor)
         return super().call(known, args, kwargs)
@@ -291,7 +289,9 @@ class Aligned(Shadowed):
             self.shadows.set(saved, shadow.clone())
             self._makers[saved.untyped_storage()] = self._makers.get(storage)
             site = Site(module=self._frames[-1].name)
-            self.tape.add(Entry(facts(torch.ops.aten.clone.default), (saved,), {}, tensor, site))
+            self.tape.add(
+                Entry(operator_of(torch.ops.aten.clone.default), (saved,), {}, tensor, site)
+            )
 
     def hand_over(self, tensors: list[Tensor]) -> float:
         frame = self._frames[-1]
@@ -330,11 +330,11 @@ class Aligned(Shadowed):
             self.accuse(name, gradient, error, backward=True)
 
     def _see_weight(self, name: str, gradient: Tensor) -> None:
-        if is_plain(gradient):
+        if holds_numbers(gradient):
             private.unobserved(self._charge_gradient, name, gradient)
 
     def _see_gradient(self, gradient: Tensor | None) -> None:
-        if is_plain(gradient) and gradient.untyped_storage() not in self._aligned:
+        if holds_numbers(gradient) and gradient.untyped_storage() not in self._aligned:
             private.unobserved(self._pass_gradient, gradient)
 
     def _pass_gradient(self, gradient: Tensor) -> None:

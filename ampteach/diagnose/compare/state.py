@@ -19,8 +19,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ampteach.diagnose.compare._torch_private import tensor_hooks
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.tensors import HALF, is_plain
-from ampteach.diagnose.experiment.rerun._torch_private import whole
+from ampteach.diagnose.core.tensors import HALF, is_plain, whole
 
 _DEPTH = 6  # of the containers and objects that are followed from a module or from an input
 _SMALL = 2**16  # entries. Such a buffer is copied at once: BatchNorm's kernels declare no write.

@@ -23,10 +23,9 @@ from ampteach.diagnose.compare.masks import Masks
 from ampteach.diagnose.compare.outcome import Outcome
 from ampteach.diagnose.compare.state import Snapshot
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.tensors import HALF, readable, tensors_in
+from ampteach.diagnose.core.operators import Operator, operator_of
+from ampteach.diagnose.core.tensors import HALF, holds_numbers, readable, tensors_in
 from ampteach.diagnose.experiment.changes import fp32
-from ampteach.diagnose.experiment.rerun._torch_private import call_decomposed
-from ampteach.diagnose.experiment.rerun.operators import Facts, facts, is_plain
 from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
 from ampteach.errors import UsageError
 from ampteach.precision.device import turn_off_tf32
@@ -56,10 +55,10 @@ class Pass(private.DispatchMode):
         """`run` has returned."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        known, kwargs = facts(func), kwargs or {}
+        known, kwargs = operator_of(func), kwargs or {}
         if known.decomposes:
             with self:
-                return call_decomposed(func, args, kwargs)
+                return private.decompose(func, *args, **kwargs)
         self.state.before_write(written := known.written(args, kwargs))
         self.rounded_writes |= any(tensor.dtype in HALF for tensor in written)
         result = self.call(known, args, kwargs)
@@ -67,7 +66,7 @@ class Pass(private.DispatchMode):
             self.state.made(tensors_in(result))
         return result
 
-    def call(self, known: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "attention" in known.name or "rnn" in known.name or not known.is_random(args, kwargs):
             return known.op(*args, **kwargs)
         dtype = kwargs.get("dtype") or next((a.dtype for a in args if isinstance(a, Tensor)), None)
@@ -239,7 +238,7 @@ class _Calls:
         if isinstance(value, list | dict):
             for key, part in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 value[key] = self._narrow(part)
-        elif is_plain(value) and value.dtype in {torch.float32, *HALF} - {self.trial.dtype}:
+        elif holds_numbers(value) and value.dtype in {torch.float32, *HALF} - {self.trial.dtype}:
             if not any(value is original for original, _ in self._cast):
                 self._cast.append((value, value.to(self.trial.dtype)))
             return next(cast for original, cast in self._cast if original is value)

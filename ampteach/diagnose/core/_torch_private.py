@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -99,9 +99,14 @@ def _has_kernel(op: Operator, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
+def decomposes(op: Operator) -> bool:
+    """Whether `op` is written in terms of others. Only inference mode shows such to an observer."""
+    return _C._dispatch_has_kernel(op.name()) and _has_kernel(op, "CompositeImplicitAutograd")
+
+
 def is_composite(op: Operator) -> bool:
     """Whether, for dense tensors, it only calls other operators, and is not itself a view."""
-    if not _C._dispatch_has_kernel(op.name()) or not _has_kernel(op, "CompositeImplicitAutograd"):
+    if not decomposes(op):
         return False
     return not any(_has_kernel(op, key) for key in ("CPU", "CUDA", "MPS", "XPU", "ADInplaceOrView"))
 
@@ -140,10 +145,23 @@ def call_as_unwatched(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def written_arguments(op: Operator) -> list[tuple[int, str]]:
-    """The position and the name of each argument that the operator writes to."""
-    arguments = enumerate(op._schema.arguments)
-    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+class Parameter(NamedTuple):
+    """One entry of an operator's signature."""
+
+    name: str
+    written: bool
+    is_list: bool
+
+
+def signature(op: Operator) -> list[Parameter]:
+    return [
+        Parameter(
+            argument.name,
+            bool(argument.alias_info and argument.alias_info.is_write),
+            isinstance(argument.type, torch.ListType),
+        )
+        for argument in op._schema.arguments
+    ]
 
 
 def norms(tensors: list[Tensor], order: float) -> list[Tensor]:

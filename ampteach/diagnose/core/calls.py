@@ -1,4 +1,4 @@
-"""One call of an operator, and what is known about the operator."""
+"""One call of an operator, as the tracer saw it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.faults import Fault, Moment
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import (
     HALF,
@@ -16,64 +16,12 @@ from ampteach.diagnose.core.tensors import (
     describe_type,
     flatten,
     has_memory,
+    map_nested,
     readable,
     widened,
 )
 
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
 SHOWN_OPERANDS = 4
-# Their results are not yet values, or are still being written by another rank.
-_UNREADABLE = ("empty", "new_empty", "resize", "set", "record_stream", "_unsafe_view", "_amp_")
-_COLLECTIVE = ("c10d", "fsdp", "symm_mem")
-# These only move or shrink values, so a non-finite result needs a non-finite input.
-_MOVES = """relu threshold_backward clone cat stack embedding index index_select gather neg tanh
-    sigmoid gelu silu hardtanh max_pool2d_with_indices zeros zeros_like ones ones_like new_zeros
-    new_ones rand randn bernoulli uniform normal select_backward slice_backward repeat flip"""
-_HARMLESS = set(_MOVES.split())
-
-
-class Operator:
-    """What the tracer needs to know about an operator, worked out once."""
-
-    def __init__(self, op: Any) -> None:
-        self.op, self.call = op, private.fastest_call(op)
-        packet = getattr(op, "overloadpacket", op).__name__
-        self.name = packet.removeprefix("_foreach_").removesuffix("_")
-        ordinary = isinstance(op, private.Operator)
-        self.opaque = not ordinary  # it runs other operators unseen, as flex_attention does
-        self.collective = ordinary and any(word in op.namespace for word in _COLLECTIVE)
-        self.writes = private.written_arguments(op) if ordinary else []
-        self.ignored = ordinary and (
-            self.collective
-            or packet.startswith(_UNREADABLE)
-            or (op.is_view and packet != "lift_fresh")
-            or torch.Tag.inplace_view in op.tags
-        )
-        self.product = self.name in PRODUCTS or self.name == "convolution_backward"
-        self.harmless = self.name in _HARMLESS
-        self.mutable = bool(self.writes)
-        self.arithmetic = not (self.harmless or self.mutable or self.name in ("_to_copy", "full"))
-        self.in_place = self.mutable and self.writes[0][0] == 0
-        # Further results of a forward operator are its notes for backward, and may hold anything.
-        self.all_results = "backward" in packet or packet.startswith("_foreach_")
-
-    def results(self, args: tuple[Any, ...], result: Any) -> list[Tensor]:
-        if type(result) is Tensor:
-            return [result] if readable(result) else []
-        if result is None and self.in_place:
-            result = args[0]
-        if not isinstance(result, (list, tuple)):
-            return [result] if readable(result) else []
-        return [t for t in (result if self.all_results else result[:1]) if readable(t)]
-
-    def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        """The tensors that a call writes to."""
-        if self.collective:  # their schemas do not say, and some take lists of lists
-            return list(filter(readable, flatten(flatten([*args, *kwargs.values()]))))
-        if self.in_place and len(self.writes) == 1 and type(args[0]) is Tensor:  # nearly all
-            return [args[0]] if readable(args[0]) else []
-        given = (args[i] if i < len(args) else kwargs.get(name) for i, name in self.writes)
-        return list(filter(readable, flatten(given)))
 
 
 @dataclass(slots=True, eq=False)
@@ -158,8 +106,6 @@ class Call:
         on_cpu = wide == torch.float64 and result.is_mps
 
         def widen(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [widen(item) for item in value]
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return wide
             if isinstance(value, torch.Generator):  # drawing from it would change the run
@@ -173,8 +119,8 @@ class Call:
         gpus = [] if result.is_cpu or on_cpu else [result.device]
         try:
             with torch.random.fork_rng(gpus, device_type=result.device.type):
-                kwargs = {key: widen(value) for key, value in self.kwargs.items()}
-                again = self.operator.op(*widen(self.args), **kwargs)
+                args, kwargs = map_nested((self.args, self.kwargs), widen)
+                again = self.operator.op(*args, **kwargs)
             return self.operator.results(self.args, again)[index]
         except (RuntimeError, IndexError, TypeError):
             return None

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar
 
-from ampteach.diagnose.core.calls import Call, Operator
+from ampteach.diagnose.core.calls import Call
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.precedence import ASKED
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary

@@ -8,7 +8,7 @@ by then, so that no tensor or model is kept.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -18,8 +18,9 @@ from torch.amp import GradScaler
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import tensors
-from ampteach.diagnose.core.calls import Call, Operator
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Fault, Moment
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import Readings
 from ampteach.diagnose.core.sites import Site
@@ -40,8 +41,13 @@ class Event:
     readings: Readings = field(default_factory=Readings)
 
     def for_later(self) -> Self:
-        held = {f.name: f.default for f in fields(self) if f.metadata.get("live")}
-        return replace(self, **held) if held else self  # type: ignore[arg-type]
+        emptied = _emptied_fields(type(self))
+        return replace(self, **emptied) if emptied else self
+
+
+@cache
+def _emptied_fields(kind: Any) -> dict[str, Any]:
+    return {f.name: f.default for f in fields(kind) if f.metadata.get("live")}
 
 
 @dataclass(frozen=True, kw_only=True)

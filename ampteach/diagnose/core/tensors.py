@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -44,6 +44,24 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
     """Whether this is an ordinary dense tensor, of any dtype and size."""
     tensor: Any = value
     return _is_ordinary(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def holds_numbers(value: object) -> TypeGuard[Tensor]:
+    """Whether this is a plain tensor, of no subclass, with at least one real number in memory."""
+    return (
+        type(value) in _PLAIN
+        and is_plain(value)
+        and not (value.is_meta or value.is_complex())
+        and value.numel() > 0
+        and not private.is_zero_tensor(value)
+        and has_memory(value)
+    )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage as one row. Autograd does not notice a write to it."""
+    row = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return row.set_(tensor.untyped_storage())  # type: ignore[call-overload]
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -88,6 +106,16 @@ def tensors_in(value: Any, depth: int = DEEPEST_NESTING) -> Iterator[Tensor]:
         parts = (getattr(value, field.name, None) for field in dataclasses.fields(value))
     for part in parts if depth else ():
         yield from tensors_in(part, depth - 1)
+
+
+def map_nested(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dictionaries, with `change` applied to all else."""
+    if isinstance(value, list | tuple):
+        parts = [map_nested(part, change) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, dict):
+        return {key: map_nested(part, change) for key, part in value.items()}
+    return change(value)
 
 
 def extent(tensor: Tensor) -> tuple[float, float]:

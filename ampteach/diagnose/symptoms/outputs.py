@@ -15,10 +15,10 @@ from traceback import walk_tb
 from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.calls import PRODUCTS
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import Backward, End, Forward, NanRead, OperatorFailed, Output
 from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Verdict
+from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.summary import Summary

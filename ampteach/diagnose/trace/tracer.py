@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import devices, tensors
-from ampteach.diagnose.core.calls import Call, Operator
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.events import Computed, NanRead, Operation, OperatorFailed, Overwrite
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.listener import Handler, Listener, new_event
+from ampteach.diagnose.core.operators import Operator, operator_of
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import read_norms
 from ampteach.diagnose.core.sites import Site
@@ -28,13 +29,15 @@ from ampteach.diagnose.trace.taint import Taint
 REMEMBERED_SITES = 100_000
 LONGEST_RUN_OF_VIEWS = 8
 NO_NODE = -100  # the number of a call in backward that belongs to no autograd node
+# In backward, the result of one of these may become a weight's gradient as it is.
+_GIVE_GRADIENTS = {"_to_copy", "convolution_backward", "embedding_dense_backward"}
 
 
 class _Route:
     """An operator, and the handlers that have asked for its calls."""
 
     def __init__(self, op: Any, handlers: list[Handler]) -> None:
-        self.operator = operator = Operator(op)
+        self.operator = operator = operator_of(op)
         self.call, self.ignored = operator.call, operator.ignored
         self.allocates = op is torch.ops.aten.empty.memory_format
         # Under inference_mode, linear, matmul and .to arrive whole.
@@ -56,6 +59,18 @@ def _all_plain(args: Any) -> bool:
     return all(tensors.is_plain(v) for v in tensors.flatten(args) if isinstance(v, Tensor))
 
 
+def _aliases(result: Any, results: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    """Both again, with new tensors on the same memory.
+
+    Autograd makes a result the weight's gradient only if nobody else holds it, and else copies it.
+    """
+    aliases = [tensor.detach() for tensor in results]
+    if isinstance(result, Tensor):
+        return aliases[0], aliases
+    by_id = dict(zip(map(id, results), aliases, strict=True))
+    return [by_id.get(id(part), part) for part in result], aliases
+
+
 class Tracer(private.DispatchMode):
     def __init__(self, session: Listener) -> None:
         super().__init__()
@@ -72,7 +87,7 @@ class Tracer(private.DispatchMode):
         self._older_sites: dict[int, Site] = {}
         self._first_number = private.next_node_number()
         self._loss_origin: Fault | None = None
-        self._caller: FrameType | None = None  # of the last forward call
+        self._caller: FrameType | None = None  # of the last call that was located
         self._instruction, self._site = 0, Site()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,12 +178,13 @@ class Tracer(private.DispatchMode):
         if in_node or caller is None or caller.f_code is private.ENGINE_CALL:
             # DDP copies the averaged gradients back after the last node.
             phase, number = "backward", private.node_number(node) if node else NO_NODE
-            site = self._sites.get(number) or self._site_near(number)
+            site = self._sites.get(number) or self._site_near(number, caller)
             if grad_enabled:
                 self._sites.setdefault(private.next_node_number() - 1, site)
-            elif remote and (len(results) > 1 or operator.name == "_to_copy"):
-                # Autograd takes over a weight's gradient, unless it is held. Then it copies it.
-                results = [tensor.detach() for tensor in results]
+            elif not operator.mutable and (
+                operator.name in _GIVE_GRADIENTS or (remote and len(results) > 1)
+            ):
+                result, results = _aliases(result, results)
         else:
             number, site = private.next_node_number() - 1, self._site_of(caller)
             before_model = number < self._first_number and site.module is None
@@ -250,16 +266,20 @@ class Tracer(private.DispatchMode):
         self.backlog.flush()
         self.run.recent.trim()
 
-    def _site_near(self, number: int) -> Site:
+    def _site_near(self, number: int, caller: FrameType | None) -> Site:
         """A view has no site of its own, but the call that it feeds has."""
         for nearby in range(number, number + LONGEST_RUN_OF_VIEWS):
             if site := self._sites.get(nearby) or self._older_sites.get(nearby):
                 return site
+        if caller is not None and caller.f_code is private.ENGINE_CALL:
+            return self._site_of(caller)
         return self.run.locator.here()
 
-    def _examine_late(self, entries: list[Entry]) -> None:
+    def _examine_late(self, entries: list[Entry], all_finite: bool) -> None:
         taint, following = self.taint, self.run.following
         for entry in entries:
+            if all_finite and not (entry.listeners or following or taint.any):
+                continue
             call, numbers = entry.call, entry.numbers
             peaks = numbers.values[entry.first : entry.first + len(call.results)] if numbers else []
             wanted = entry.listeners or following or not math.isfinite(sum(peaks))

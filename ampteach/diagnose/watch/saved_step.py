@@ -4,6 +4,7 @@ Damage may be known only a step or two later, so each step is copied on its devi
 and the copy is dropped once the step is known to have been healthy.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from ampteach.diagnose.core.faults import Damage
 from ampteach.diagnose.core.randomness import random_state
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
-from ampteach.diagnose.core.tensors import DEEPEST_NESTING, is_plain
+from ampteach.diagnose.core.tensors import DEEPEST_NESTING, is_plain, map_nested
 
 STEP_BYTES = 256 * 2**20
 MOST_STEPS = 3  # the one that is running, and those whose readings are on their way
@@ -147,7 +148,7 @@ class SavedStep(Check):
         }
         rank = "" if self.run.rank is None else f".rank{self.run.rank}"
         try:
-            path = _write_new(folder, f"step_{number}{rank}", _on_cpu(content, {}))
+            path = _write_new(folder, f"step_{number}{rank}", _on_cpu(content))
         except (OSError, RuntimeError) as error:
             self.run.note(f"The damaged step could not be saved in {folder}: {error}.")
         else:
@@ -163,14 +164,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return _unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
-def _on_cpu(value: Any, done: dict[int, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return done[id(value)] if id(value) in done else done.setdefault(id(value), value.cpu())
-    if isinstance(value, dict):
-        return {key: _on_cpu(part, done) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_on_cpu(part, done) for part in value)
-    return value
+def _on_cpu(content: Any) -> Any:
+    """A tensor that stands in several places is copied once."""
+    to_cpu = functools.cache(Tensor.cpu)
+    return map_nested(content, lambda value: to_cpu(value) if isinstance(value, Tensor) else value)
 
 
 def _write_new(folder: Path, stem: str, content: object) -> Path:

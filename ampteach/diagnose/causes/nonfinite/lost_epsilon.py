@@ -5,10 +5,11 @@ from weakref import WeakKeyDictionary
 
 from torch import UntypedStorage
 
-from ampteach.diagnose.core.calls import PRODUCTS, Call
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, explains, when_read
 from ampteach.diagnose.core.events import Birth, Operation
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, NAMES
 

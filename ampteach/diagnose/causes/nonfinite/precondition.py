@@ -13,7 +13,6 @@ from ampteach.diagnose.core.events import Birth, End, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.experiment.rerun.operators import facts
 
 PRECONDITION = Kind(
     "precondition",
@@ -33,7 +32,7 @@ _SPLIT = (
 
 
 def _ctc(call: Call) -> Words:
-    given = facts(call.operator.op).named(call.args, call.kwargs)
+    given = call.operator.named(call.args, call.kwargs)
     frames, letters = (
         torch.as_tensor(given[k]).tolist() for k in ("input_lengths", "target_lengths")
     )

@@ -95,7 +95,7 @@ class RoundedUpstream(Check):
         # What backward is given and does not differentiate is the incoming gradient.
         given = given_to(forward) + [t for t in given_to(calls) if t.requires_grad]
         narrow = any(t.dtype in HALF for call in calls for t in (*call.inputs(), *call.outputs()))
-        opaque = any(call.facts.opaque for call in calls)
+        opaque = not all(call.operator.runs_in_fp32 for call in calls)
         if not self.run.recent.complete or opaque or any(t.dtype in HALF for t in given):
             if not narrow:
                 return f"The operators just before it ran in fp32 or wider, but {_NOT_KNOWN}"

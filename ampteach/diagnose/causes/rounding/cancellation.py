@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from ampteach.diagnose.core.calls import PRODUCTS
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Backward, Computed, Forward, Output
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
+from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.recent import MOST_BYTES, MOST_CALLS
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.tensors import HALF

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ampteach.diagnose.core.calls import Operator
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Computed, Overwrite
 from ampteach.diagnose.core.faults import Fault
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.tensors import HALF, NAMES, readable, tensors_in
+from ampteach.diagnose.core.tensors import HALF, NAMES, holds_numbers, readable, tensors_in
 from ampteach.diagnose.experiment.distance import percent, relative_error
 from ampteach.diagnose.experiment.rerun.causes import SUMS
-from ampteach.diagnose.experiment.rerun.operators import facts, is_plain
 from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
 
 SHORTFALL = 0.1
@@ -44,11 +43,11 @@ class SumByIndex(Check):
             return
         if call.operator.mutable and before is None:
             return
-        plain = all(map(is_plain, tensors_in(call.args)))
+        plain = all(map(holds_numbers, tensors_in(call.args)))
         if not plain or not _adds(call.operator, call.args, call.kwargs):
             return
         args = call.args if before is None else (before.clone(), *call.args[1:])
-        wide = call_in_fp32(facts(call.operator.op), args, call.kwargs, widen)
+        wide = call_in_fp32(call.operator, args, call.kwargs, widen)
         landed, due = (result.float(), wide) if before is None else (result - before, wide - before)
         error = relative_error(landed, due)
         if SHORTFALL < error < float("inf") and landed.norm() < (1 - SHORTFALL / 2) * due.norm():
@@ -67,6 +66,4 @@ class SumByIndex(Check):
 
 
 def _adds(operator: Operator, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    return "index_put" not in operator.name or facts(operator.op).named(args, kwargs).get(
-        "accumulate", False
-    )
+    return "index_put" not in operator.name or operator.named(args, kwargs).get("accumulate", False)

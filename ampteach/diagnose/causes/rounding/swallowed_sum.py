@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.calls import Call, Operator
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Computed, Overwrite, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, describe, tensors_in
 from ampteach.diagnose.experiment.rerun import causes
 from ampteach.diagnose.experiment.rerun.lanes import ELEMENTWISE, Key, Lanes, Member, Track
-from ampteach.diagnose.experiment.rerun.operators import facts
 from ampteach.diagnose.experiment.rerun.tape import storage_id
 
 SWALLOWED_SUM = Kind(
@@ -42,7 +42,7 @@ _GRADIENTS_IN_FP32 = (
 
 
 def _members(operator: Operator, args: tuple[Any, ...]) -> list[list[Any]]:
-    if not facts(operator.op).on_lists:
+    if not operator.on_lists:
         return [list(args)]
     count = min(len(args[0]), BURST)
     return [[a[n] if isinstance(a, list | tuple) else a for a in args] for n in range(count)]
@@ -129,8 +129,9 @@ class SwallowedSum(Check):
             members = self._read(call.operator, call.args, call.kwargs, call.site)
         self._added |= bool(members) and call.name in _ADDING and call.phase != "backward"
         for member, result in zip(members, call.results, strict=False):
-            known = facts(call.operator.op)
-            track = member and self._lanes.follow(known, member, call.kwargs, result, call.site)
+            track = member and self._lanes.follow(
+                call.operator, member, call.kwargs, result, call.site
+            )
             if track and track.key not in self._settled:
                 yield from self._judge(call, track, result)
 

@@ -62,7 +62,7 @@ def whole_numbers(entry: Entry) -> Tensor | None:
     if not outputs or outputs[0].dtype not in HALF:
         return None
     if entry.name == "arange":
-        source = call_in_fp32(entry.facts, entry.args, entry.kwargs, widen)
+        source = call_in_fp32(entry.operator, entry.args, entry.kwargs, widen)
     elif entry.name == "_to_copy" and entry.args[0].dtype not in HALF:
         source = entry.args[0]
     else:

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.sites import Site
-from ampteach.diagnose.core.tensors import HALF
-from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
+from ampteach.diagnose.core.tensors import HALF, holds_numbers
 
 ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv", "neg"}
 ELEMENTWISE |= {"copy", "_to_copy", "clone"}
@@ -88,7 +88,7 @@ class Lanes:
     probes: dict[Key, int] = field(default_factory=dict)  # the lane of each nudged operator
 
     def find(self, value: Any) -> Lineage | None:
-        views = self.lineages.get(value.untyped_storage()) if is_plain(value) else None
+        views = self.lineages.get(value.untyped_storage()) if holds_numbers(value) else None
         return views.get(_view(value)) if views else None
 
     def forget(self, tensor: Tensor) -> None:
@@ -104,7 +104,7 @@ class Lanes:
     def read(self, args: list[Any]) -> Member | None:
         """Sample a call's operands. For one that writes in place, do so before it runs."""
         tensors = [value for value in args if isinstance(value, Tensor)]
-        if not all(map(is_plain, tensors)):
+        if not all(map(holds_numbers, tensors)):
             return None
         shape = torch.broadcast_shapes(*(t.shape for t in tensors))
         device = max(tensors, key=Tensor.dim).device
@@ -120,16 +120,16 @@ class Lanes:
         return Member(sampled, shape, lineages)
 
     def follow(
-        self, facts: Facts, member: Member, kwargs: dict[str, Any], result: Tensor, site: Site
+        self, operator: Operator, member: Member, kwargs: dict[str, Any], result: Tensor, site: Site
     ) -> Track | None:
         """Give `result` its lanes. Returns its track, if this pass has been swallowed."""
         if result.shape != member.shape:
             return None
-        lanes = _apply(facts, member.args, kwargs).to(result.device)
+        lanes = _apply(operator, member.args, kwargs).to(result.device)
         real = _sample(result, result.shape)
         tracks = {k: t for lineage in reversed(member.lineages) for k, t in lineage.tracks.items()}
         random = any(lineage.random for lineage in member.lineages)
-        key, track = (site, facts.name, _instruction(site)), None
+        key, track = (site, operator.name, _instruction(site)), None
         if result.dtype in HALF and not random:
             if (track := tracks.get(key)) is None:
                 tracks[key] = Track(key, real, lanes[_EXACT].clone())
@@ -159,12 +159,12 @@ class Lanes:
                 lanes[lane] = exact + track.nudge
 
 
-def _apply(facts: Facts, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-    if facts.name in ("copy", "_to_copy", "clone"):
-        return args[facts.name == "copy"]
-    if not facts.on_lists:
-        return facts.op(*args, **kwargs)
-    if isinstance(args[-1], Tensor) and not facts.lists[len(args) - 1]:  # one factor for all
-        return getattr(torch, facts.name)(*args, **kwargs)
-    listed = [[a] if is_list else a for a, is_list in zip(args, facts.lists, strict=False)]
-    return (facts.op(*listed, **kwargs) or listed[0])[0]
+def _apply(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    if operator.name in ("copy", "_to_copy", "clone"):
+        return args[operator.name == "copy"]
+    if not operator.on_lists:
+        return operator.op(*args, **kwargs)
+    if isinstance(args[-1], Tensor) and not operator.lists[len(args) - 1]:  # one factor for all
+        return getattr(torch, operator.name)(*args, **kwargs)
+    listed = [[a] if is_list else a for a, is_list in zip(args, operator.lists, strict=False)]
+    return (operator.op(*listed, **kwargs) or listed[0])[0]

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.recent import Recent
-from ampteach.diagnose.experiment.rerun.operators import facts
 from ampteach.diagnose.experiment.rerun.tape import Entry, storage_id, stretch
 
 
 def entry_of(call: Call) -> Entry:
     node = call.label if call.phase == "backward" else None
-    return Entry(facts(call.operator.op), call.args, call.kwargs, call.returned, call.site, node)
+    return Entry(call.operator, call.args, call.kwargs, call.returned, call.site, node)
 
 
 def entries_of(calls: Iterable[Call]) -> list[Entry]:

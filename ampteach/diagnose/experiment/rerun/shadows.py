@@ -13,10 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from ampteach.diagnose.core.tensors import HALF, tensors_in
+from ampteach.diagnose.core.operators import Operator
+from ampteach.diagnose.core.tensors import HALF, holds_numbers, map_nested, tensors_in, whole
 from ampteach.diagnose.experiment.distance import relative_error
-from ampteach.diagnose.experiment.rerun import _torch_private as private
-from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
 
 _QUANTISERS = ("_to_copy", "bucketize", "searchsorted")  # they turn a measurement into an index
 _STATISTICS = ("running_mean", "running_var")  # BatchNorm writes them, though its schema is silent
@@ -32,24 +31,24 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
-def map_arguments(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """An operator's argument, with `change` applied to its tensors and fp32 for a 16-bit dtype."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return [map_arguments(item, change) for item in value]
-    return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
-
-
 def call_in_fp32(
-    facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    change: Callable[[Tensor], Tensor],
 ) -> Any:
     """Call an operator with `change` applied to its tensors, and with no 16-bit dtype asked for."""
-    given = {key: map_arguments(v, change) for key, v in facts.named(args, kwargs).items()}
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return change(value)
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+    given = map_nested(operator.named(args, kwargs), changed)
     if "half_to_float" in given:
         given["half_to_float"] = False
     count = len(args)
-    return facts.op(*list(given.values())[:count], **dict(list(given.items())[count:]))
+    return operator.op(*list(given.values())[:count], **dict(list(given.items())[count:]))
 
 
 class Indices(enum.Enum):
@@ -74,7 +73,7 @@ class Shadows:
         self._shadows: WeakKeyDictionary[UntypedStorage, _Shadow] = WeakKeyDictionary()
 
     def _find(self, tensor: Tensor) -> _Shadow | None:
-        if not is_plain(tensor):
+        if not holds_numbers(tensor):
             return None
         storage = tensor.untyped_storage()
         shadow = self._shadows.get(storage)
@@ -99,100 +98,111 @@ class Shadows:
 
     def set(self, tensor: Tensor, value: Tensor, borrowed: bool = False) -> None:
         """Make `value` the shadow of `tensor`, which has its storage to itself."""
-        row = private.whole(value)
+        row = whole(value)
         alike = (value.stride(), value.storage_offset()) == (
             tensor.stride(),
             tensor.storage_offset(),
         )
         if not alike or len(row) * tensor.element_size() != tensor.untyped_storage().nbytes():
-            row, borrowed = private.whole(tensor).to(value.dtype, copy=True), False
+            row, borrowed = whole(tensor).to(value.dtype, copy=True), False
             _view(row, tensor).copy_(value)
         self._shadows[tensor.untyped_storage()] = _Shadow(row, tensor.dtype, borrowed)
 
     def forget(self, tensor: Tensor) -> None:
-        if is_plain(tensor):
+        if holds_numbers(tensor):
             self._shadows.pop(tensor.untyped_storage(), None)
 
     def align(self, tensor: Tensor) -> None:
         """Overwrite a tensor's storage with its shadow, rounded once."""
         if shadow := self._find(tensor):
-            private.whole(tensor).copy_(shadow.row)
+            whole(tensor).copy_(shadow.row)
 
-    def start(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def start(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The operator's result in fp32, or None if it needs or can have no shadow."""
         given = list(tensors_in([args, list(kwargs.values())]))
         touched = any(t.dtype in HALF or self._find(t) for t in given)
-        if facts.idle or not (touched or kwargs.get("dtype") in HALF):
+        if operator.idle or not (touched or kwargs.get("dtype") in HALF):
             return None
-        written = facts.written(args, kwargs)
-        if facts.is_random(args, kwargs):
-            if "attention" in facts.name:
-                self.unfollowed.add(facts.name)
-        elif facts.opaque or not all(is_plain(t) or t.numel() == 0 for t in given):
-            self.unfollowed.add(facts.name)
+        written = operator.written(args, kwargs)
+        if operator.is_random(args, kwargs):
+            if "attention" in operator.name:
+                self.unfollowed.add(operator.name)
+        elif not operator.runs_in_fp32 or not all(
+            holds_numbers(t) or t.numel() == 0 for t in given
+        ):
+            self.unfollowed.add(operator.name)
         else:
             try:
-                return self._run(facts, args, kwargs, written)
+                return self._run(operator, args, kwargs, written)
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, IndexError):  # no fp32 kernel, or an operand that it refuses
-                self.unfollowed.add(facts.name)
+                self.unfollowed.add(operator.name)
         for tensor in written:
             self.forget(tensor)
         return None
 
     def _run(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        written: list[Tensor],
     ) -> Any:
-        if facts.name == "_to_copy" and _is_rounded_weight(args[0], kwargs):
+        if operator.name == "_to_copy" and _is_rounded_weight(args[0], kwargs):
             return args[0] if self._find(args[0]) is None else self.unrounded(args[0]).clone()
-        if _is_fused_gpu_attention(facts):
-            return _attention(facts.named(args, kwargs), self.unrounded)
-        for tensor in filter(is_plain, written):
+        if _is_fused_gpu_attention(operator):
+            return _attention(operator.named(args, kwargs), self.unrounded)
+        for tensor in filter(holds_numbers, written):
             self._own(tensor)
-        given = facts.named(args, kwargs)
+        given = operator.named(args, kwargs)
         targets = set(map(id, written))
         statistics = {id(given[name]) for name in _STATISTICS if name in given}
 
         def operand(tensor: Tensor) -> Tensor:
-            safe = self.indices is Indices.USED or facts.pointwise or tensor.is_floating_point()
+            safe = self.indices is Indices.USED or operator.pointwise or tensor.is_floating_point()
             wide = self.unrounded(tensor) if safe or id(tensor) in targets else tensor
             return wide.clone() if id(tensor) in statistics else wide
 
-        if not all(map(is_plain, written)):  # an `out=` that is yet to be given its size
+        if not all(map(holds_numbers, written)):  # an `out=` that is yet to be given its size
             return None
-        return call_in_fp32(facts, args, kwargs, operand)
+        return call_in_fp32(operator, args, kwargs, operand)
 
     def _own(self, tensor: Tensor) -> None:
         """See that `tensor` has a shadow that may be written to."""
         shadow = self._find(tensor)
         if shadow is None or shadow.borrowed:
-            row = private.whole(tensor) if shadow is None else shadow.row
+            row = whole(tensor) if shadow is None else shadow.row
             row = row.to(torch.float32 if row.dtype in HALF else row.dtype, copy=True)
             self._shadows[tensor.untyped_storage()] = _Shadow(row, tensor.dtype, False)
 
     def finish(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, wide: Any
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        wide: Any,
     ) -> None:
         """Attach what `start` returned to the operator's own result."""
-        if facts.name == "native_dropout" and (kept := self.get(args[0])) is not None:
+        if operator.name == "native_dropout" and (kept := self.get(args[0])) is not None:
             rate = args[1] if args[2] is not False else 0.0
             wide = kept * result[1] / (1 - rate) if rate < 1 else None
-        if facts.mutable:
-            for tensor in facts.written(args, kwargs):
+        if operator.mutable:
+            for tensor in operator.written(args, kwargs):
                 if not (tensor.is_floating_point() or self.indices is not Indices.AS_THEY_ARE):
                     self.forget(tensor)
             return
         if wide is None:
             return
-        given = list(filter(is_plain, tensors_in([args, list(kwargs.values())])))
+        given = list(filter(holds_numbers, tensors_in([args, list(kwargs.values())])))
         counted = self.indices is not Indices.AS_THEY_ARE and (
-            facts.name in _QUANTISERS
+            operator.name in _QUANTISERS
             or any(not t.is_floating_point() and self._find(t) for t in given)
         )
         storages = {id(t.untyped_storage()) for t in given}
         for tensor, value in zip(_listed(result), _listed(wide), strict=False):
-            if not (is_plain(tensor) and is_plain(value)) or tensor.shape != value.shape:
+            if not (holds_numbers(tensor) and holds_numbers(value)) or tensor.shape != value.shape:
                 continue
             followed = tensor.is_floating_point() or (counted and tensor.dtype != torch.bool)
             if followed and id(tensor.untyped_storage()) not in storages:
@@ -217,9 +227,9 @@ def _is_rounded_weight(source: Tensor, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _is_fused_gpu_attention(facts: Facts) -> bool:
+def _is_fused_gpu_attention(operator: Operator) -> bool:
     """These take no fp32."""
-    return facts.name in (
+    return operator.name in (
         "_scaled_dot_product_flash_attention",
         "_scaled_dot_product_cudnn_attention",
     )

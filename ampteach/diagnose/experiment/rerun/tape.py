@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.sites import Site
-from ampteach.diagnose.core.tensors import tensors_in
-from ampteach.diagnose.experiment.rerun.operators import Facts, is_plain
+from ampteach.diagnose.core.tensors import holds_numbers, tensors_in
 
 MOST_CALLS, MOST_BYTES = 2048, 2**28
 
@@ -23,7 +23,7 @@ def storage_id(tensor: Tensor) -> int:
 class Entry:
     """One call of an operator."""
 
-    facts: Facts
+    operator: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -32,15 +32,15 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.facts.name
+        return self.operator.name
 
     def inputs(self) -> list[Tensor]:
-        return list(filter(is_plain, tensors_in([self.args, list(self.kwargs.values())])))
+        return list(filter(holds_numbers, tensors_in([self.args, list(self.kwargs.values())])))
 
     def outputs(self) -> list[Tensor]:
-        if self.facts.mutable:
-            return list(filter(is_plain, self.facts.written(self.args, self.kwargs)))
-        return list(filter(is_plain, tensors_in(self.result)))
+        if self.operator.mutable:
+            return list(filter(holds_numbers, self.operator.written(self.args, self.kwargs)))
+        return list(filter(holds_numbers, tensors_in(self.result)))
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +88,7 @@ def stretch(items: Sequence[Entry | Seam], targets: Iterable[Tensor]) -> list[En
             wanted.discard(storage_id(item.tensor))
         elif made := wanted.intersection(map(storage_id, item.outputs())):
             found.append(item)
-            if not item.facts.mutable:
+            if not item.operator.mutable:
                 wanted -= made
             wanted.update(map(storage_id, item.inputs()))
     return found[::-1]

@@ -63,7 +63,7 @@ class Testimony:
 
 def given_to(calls: list[Entry]) -> list[Tensor]:
     """The tensors that a stretch uses and does not make."""
-    made = {storage_id(t) for call in calls if not call.facts.mutable for t in call.outputs()}
+    made = {storage_id(t) for call in calls if not call.operator.mutable for t in call.outputs()}
     used = {storage_id(t): t for call in calls for t in call.inputs()}
     return [tensor for storage, tensor in used.items() if storage not in made]
 
@@ -89,8 +89,8 @@ def in_fp32(calls: list[Entry], target: Tensor, shadows: Shadows | None = None) 
     """What `target` holds when `calls` are run again without rounding."""
     shadows = shadows or Shadows()
     for call in calls:
-        wide = shadows.start(call.facts, call.args, call.kwargs)
-        shadows.finish(call.facts, call.args, call.kwargs, call.result, wide)
+        wide = shadows.start(call.operator, call.args, call.kwargs)
+        shadows.finish(call.operator, call.args, call.kwargs, call.result, wide)
     return shadows.unrounded(target)
 
 
@@ -206,7 +206,7 @@ def _shortest(error_after: Callable[[int], float], most: int, goal: float) -> in
 
 def _end(calls: list[Entry], length: int) -> list[Entry]:
     """The last `length` calls, and any earlier one whose result was later overwritten."""
-    rewritten = {storage_id(t) for call in calls if call.facts.mutable for t in call.outputs()}
+    rewritten = {storage_id(t) for call in calls if call.operator.mutable for t in call.outputs()}
     gone: set[int] = set()
     chosen = []
     for age, call in enumerate(reversed(calls)):
