@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ampteach.diagnose.experiment.shrink import shrink
+from ampteach.diagnose.experiment.shrink import shortest, shrink
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -38,3 +38,16 @@ def test_what_it_returns_has_cured_even_if_more_is_not_better(seed):
 
     found = shrink(range(12), cures, go_on=lambda needed: len(needed) < 2)
     assert answers[tuple(range(12) if found is None else found)] == (found is not None)
+
+
+@pytest.mark.parametrize("most", range(1, 12))
+def test_the_shortest_end_that_cures(most):
+    for needed in range(1, most + 2):
+        tried = []
+
+        def cures(length, needed=needed, tried=tried):
+            tried.append(length)
+            return length >= needed
+
+        assert shortest(most, cures) == (needed if needed <= most else 0)
+        assert max(tried) <= min(most, 2 * needed)

@@ -1,29 +1,18 @@
 """Which line of the reader's code, and which module, an operator belongs to."""
 
 import functools
-import os
 import sys
-import sysconfig
 from collections.abc import Iterable
 from traceback import walk_tb
 from types import FrameType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 
 from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.files import PACKAGE, is_installed, is_machinery
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_MACHINERY = (
-    os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, name) for name in ("diagnose", "precision", "fixes")),
-    *(os.path.join(_PACKAGE, name) for name in ("cli.py", "__main__.py")),
-    os.path.join(sysconfig.get_path("scripts"), "ampteach"),
-    "<frozen",
-)
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OWN, _LIBRARY, _HIDDEN = range(3)
 
 
@@ -36,13 +25,10 @@ class Site(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _owner(file: str) -> int:
-    if file.startswith(_MACHINERY):
+    if is_machinery(file):
         return _HIDDEN
-    if file.startswith(_PACKAGE + os.sep):  # the course's cases stand for a reader's code
-        return _OWN
-    if "site-packages" in file or "dist-packages" in file:
-        return _LIBRARY
-    return _HIDDEN if file.startswith(_STANDARD) else _OWN
+    # The course's cases stand for a reader's code.
+    return _LIBRARY if is_installed(file) and not file.startswith(PACKAGE) else _OWN
 
 
 class Locator:

@@ -6,6 +6,8 @@ candidates before it. One needed place among n costs log2(n) + 1 trials.
 
 A larger set does not always cure where a smaller one does, so nothing is inferred: the set that is
 returned has been tried, and has cured.
+
+Where the places form a chain and only its end can change, `shortest` finds how long an end must be.
 """
 
 from bisect import bisect_left
@@ -38,6 +40,16 @@ def shrink(
         if not go_on(needed):
             return rest + needed
     return None
+
+
+def shortest(most: int, cures: Callable[[int], bool]) -> int:
+    """The least length up to `most` that cures, or 0. Short ones, which cost less, go first."""
+    short, long = 0, 1
+    while not cures(long):
+        if long == most:
+            return 0
+        short, long = long, min(2 * long, most)
+    return bisect_left(range(long), True, lo=short + 1, key=cures)
 
 
 def _last_of_shortest_prefix(rest: list[T], needed: list[T], cures: Callable[..., bool]) -> int:

@@ -1,10 +1,9 @@
 """A fault as the reader gets it: with its source line, its cell, and a fix that they can apply."""
 
 import linecache
-import re
-import sys
 
 from ampteach.diagnose.core.faults import KINDS, Fault
+from ampteach.diagnose.core.files import cell_number
 from ampteach.diagnose.report.data import Finding
 
 
@@ -25,14 +24,5 @@ def finding_of(fault: Fault, framework: str | None = None) -> Finding:
         library=site.library and f"{site.library[0]}, line {site.library[1]}",
         operands=list(fault.operands),
         damage=[fault.reached] if fault.reached else [],
-        cell=_cell(site.file),
+        cell=cell_number(site.file),
     )
-
-
-def _cell(file: str | None) -> int | None:
-    """The number that Jupyter shows beside the cell whose code has this file name."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    label = shell.compile.format_code_name(file) if shell and file else None
-    number = label and re.search(r"\[(\d+)\]", label[1])
-    return int(number[1]) if number else None

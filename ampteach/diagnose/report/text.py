@@ -1,13 +1,11 @@
 """A report in words."""
 
-import os
 import textwrap
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ampteach.diagnose.core.faults import KINDS
+from ampteach.diagnose.core.files import name_of_line, short_path
 from ampteach.diagnose.core.summary import NOT_SEEN, USABLE, Headroom
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
@@ -30,7 +28,7 @@ def rows(finding: FindingFields) -> dict[str, str]:
         "when": _when(finding),
         "where": _where(finding),
         "code": finding.source,
-        "inside": _short(finding.library),
+        "inside": short_path(finding.library),
         "operands": "; ".join(finding.operands),
         "cause": finding.cause,
         "reached": ", ".join(finding.damage),
@@ -75,28 +73,13 @@ def _ranks(ranks: list[int]) -> str:
 
 def _where(finding: FindingFields) -> str:
     parts = []
-    if finding.cell is not None:
-        parts.append(f"cell [{finding.cell}], line {finding.line}")
-    elif finding.file:
-        # A notebook cell's file is a temporary one, whose name tells the reader nothing.
-        file = "a notebook cell" if "ipykernel_" in finding.file else _short(finding.file)
-        parts.append(f"{file}, line {finding.line}")
+    if finding.file:
+        parts.append(name_of_line(finding.file, finding.line, finding.cell))
     if finding.module:
         parts.append(f"module {finding.module}")
     if finding.op:
         parts.append(f"operator {finding.op}")
     return ", ".join(parts)
-
-
-def _short(file: str | None) -> str:
-    """A path from its package or from the working folder on, where that is possible."""
-    if file is None:
-        return ""
-    if "-packages" in file:
-        return file.rpartition("-packages")[2].lstrip("/\\")
-    with suppress(OSError, ValueError):  # the working folder may have been deleted
-        return str(Path(file).relative_to(os.getcwd()))
-    return file
 
 
 def headline(report: ReportFields[Any]) -> str:

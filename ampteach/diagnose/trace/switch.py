@@ -4,7 +4,6 @@ The stack belongs to one thread, and torch.compile's stance to the process. Both
 the thread that entered the watch.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,10 +12,9 @@ from typing import Any
 import torch
 
 from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.files import TORCH
 from ampteach.diagnose.trace import routes
 from ampteach.diagnose.trace.tracer import Tracer
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Switch:
@@ -103,7 +101,7 @@ class Switch:
 
         def compile(*args: Any, **kwargs: Any) -> Any:
             compiled = stock(*args, **kwargs)
-            by_torch = sys._getframe(1).f_code.co_filename.startswith(_TORCH)
+            by_torch = sys._getframe(1).f_code.co_filename.startswith(TORCH)
             if not (self.eager and by_torch and args and kwargs.get("fullgraph")):
                 return compiled
             return lambda *a, **k: self._run_compiled(args[0], compiled, a, k)

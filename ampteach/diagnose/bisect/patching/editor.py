@@ -8,7 +8,8 @@ from bisect import bisect_right
 from itertools import chain, count
 from typing import NamedTuple
 
-from ampteach.diagnose.bisect.patching.source import Source, end_line, first_line, is_cell
+from ampteach.diagnose.bisect.patching.source import Source, end_line, first_line
+from ampteach.diagnose.core.files import is_cell
 
 INDENT = "    "
 _NO_NEWLINE = "\n\\ No newline at end of file\n"

@@ -150,10 +150,6 @@ def _suspends(node: ast.AST) -> bool:
     return any(isinstance(part, _SUSPENDS) for part in ast.walk(node))
 
 
-def is_cell(file: str) -> bool:
-    return file.startswith("<ipython-input") or "ipykernel_" in os.path.dirname(file)
-
-
 def first_line(node: ast.stmt) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 

@@ -17,6 +17,7 @@ from ampteach.diagnose.bisect.patching.source import Sources, Statement
 from ampteach.diagnose.bisect.reporting import locations
 from ampteach.diagnose.bisect.reporting.result import Line
 from ampteach.diagnose.bisect.searching.search import Cure
+from ampteach.diagnose.core.files import cell_number
 from ampteach.diagnose.report import Finding
 from ampteach.outputs import PATCH_SIGNATURE
 
@@ -39,7 +40,7 @@ def lines_of(cure: Cure, sources: Sources) -> list[Line]:
     for found, edits in cure.edits.items():
         file, first, last = statement_of(found, sources)
         source = textwrap.dedent("".join(sources[file].lines[first - 1 : last])).strip()
-        lines.append(Line(file, first, source, names_of(edits), locations.cell_number(file)))
+        lines.append(Line(file, first, source, names_of(edits), cell_number(file)))
     return sorted(lines, key=lambda line: (line.file, line.line))
 
 

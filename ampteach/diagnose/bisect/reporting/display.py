@@ -4,7 +4,7 @@ import textwrap
 from html import escape
 from typing import Any
 
-from ampteach.diagnose.bisect.reporting.locations import name_of
+from ampteach.diagnose.core.files import name_of_line
 from ampteach.diagnose.report.text import WIDTH
 
 PAGE = WIDTH + 9  # with the column of names
@@ -70,7 +70,7 @@ def _controls(result: Any) -> list[tuple[str, str]]:
 def _facts(result: Any) -> list[tuple[str, str]]:
     facts = []
     for line in result.lines:
-        facts += [("line", name_of(line.file, line.line, line.cell)), ("code", line.source)]
+        facts += [("line", name_of_line(line.file, line.line, line.cell)), ("code", line.source)]
         if line.modules:
             more = len(line.modules) - SHOWN_MODULES
             shown = ", ".join(name or "the whole model" for name in line.modules[:SHOWN_MODULES])
@@ -79,7 +79,7 @@ def _facts(result: Any) -> list[tuple[str, str]]:
         percent = f"{share:.1%}" if 0.99 < share < 1 else f"{share:.0%}"
         facts.append(("cost", f"With the patch, {percent} of the matmul work is in 16 bits."))
     if finding := result.finding:
-        place = name_of(finding.file, finding.line, finding.cell) if finding.file else ""
+        place = name_of_line(finding.file, finding.line, finding.cell) if finding.file else ""
         if place and not result.lines:
             facts += [("line", place), ("code", finding.source)]
         where = f" at {place}" if place and result.lines else ""

@@ -1,19 +1,9 @@
-"""How a file or a notebook's cell is named to the reader."""
+"""How a file or a notebook's cell is named in a patch."""
 
 import os
 from pathlib import Path
 
-from ampteach.diagnose.bisect.patching.source import is_cell
-from ampteach.diagnose.report.findings import _cell as cell_number
-from ampteach.diagnose.report.text import _short as short_path
-
-__all__ = ["cell_number", "name_of", "patch_folder", "path_in_patch"]
-
-
-def name_of(file: str, line: int | None, cell: int | None) -> str:
-    if cell is not None:
-        return f"cell [{cell}], line {line}"
-    return f"{'a notebook cell' if is_cell(file) else short_path(file)}, line {line}"
+from ampteach.diagnose.core.files import cell_number, is_cell
 
 
 def patch_folder(files: list[str], working_folder: Path) -> Path:

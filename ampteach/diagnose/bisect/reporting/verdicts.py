@@ -4,13 +4,14 @@ import re
 
 from ampteach.diagnose.bisect.patching.edits import Edit, Island, Kept
 from ampteach.diagnose.bisect.patching.source import Sources
-from ampteach.diagnose.bisect.reporting import answer, locations
+from ampteach.diagnose.bisect.reporting import answer
 from ampteach.diagnose.bisect.reporting.result import FP32, NO_SCALER, OTHER_SCALE, Bisection, Line
 from ampteach.diagnose.bisect.running.failure import HANG, Failure
 from ampteach.diagnose.bisect.running.history import History
 from ampteach.diagnose.bisect.running.trial import Outcome
 from ampteach.diagnose.bisect.runs import Limits
 from ampteach.diagnose.bisect.searching.search import MOST_LINES
+from ampteach.diagnose.core.files import cell_number, name_of_line
 
 ONE_RANK = (
     "bisect runs one process. Run the script as a single rank: RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 "
@@ -65,7 +66,7 @@ def comes_and_goes(noun: str, before: Failure | None, now: Failure | None) -> st
 def fails_in_fp32(noun: str, baseline: Outcome, fp32: Outcome, is_same: bool) -> tuple[str, str]:
     crashes = fp32.failure is not None and not fp32.failure.is_check
     if (span := fp32.survey.leftover) and not crashes:
-        place = locations.name_of(span.file, span.line, locations.cell_number(span.file))
+        place = name_of_line(span.file, span.line, cell_number(span.file))
         return "unclear", (
             f"The {noun} fails in fp32 too, but that run still met a 16-bit tensor, at {place}. It "
             "was made where bisect cannot reach, such as in a file, in NumPy, in TorchScript or "
@@ -110,7 +111,7 @@ def scaler(
 
 def only_16_bits_reach(noun: str, failure: Failure) -> str:
     file, line = failure.place or ("", 0)
-    place = locations.name_of(file, line, locations.cell_number(file))
+    place = name_of_line(file, line, cell_number(file))
     return (
         f"The {noun} passes in fp32, but {failure.kind} is not a numerical error. It comes from "
         f"code that only a 16-bit run reaches: {place}."
@@ -161,7 +162,7 @@ def so_far(edits: list[Edit], sources: Sources) -> str:
     names = []
     for edit in edits[:SHOWN_PLACES]:
         file, line, _ = answer.statement_of(edit, sources)
-        place = locations.name_of(file, line, locations.cell_number(file))
+        place = name_of_line(file, line, cell_number(file))
         names.append(edit.name if isinstance(edit, Island | Kept) else place)
     more = f"; and {len(edits) - len(names)} more" if edits[SHOWN_PLACES:] else ""
     return f"So far, the fewest places that passed in fp32 are: {'; '.join(names)}{more}."

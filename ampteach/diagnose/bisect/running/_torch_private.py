@@ -19,4 +19,5 @@ def import_what_every_run_needs() -> None:
 
 
 def is_half_autocast(autocast: torch.autocast) -> bool:
-    return bool(autocast._enabled) and autocast.fast_dtype != torch.float32
+    enabled = getattr(autocast, experiment.AUTOCAST_ENABLED)
+    return bool(enabled) and getattr(autocast, experiment.AUTOCAST_DTYPE) != torch.float32

@@ -4,9 +4,7 @@ Frames of torch, of Python and of this package are left out. A stack is read for
 operator, so it is kept as raw instruction offsets, and turned into lines only after the run.
 """
 
-import os
 import sys
-import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,32 +12,20 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
-import ampteach
 from ampteach.diagnose.bisect.patching.edits import Handle, Island
-from ampteach.diagnose.bisect.patching.source import Span, is_cell
+from ampteach.diagnose.bisect.patching.source import Span
 from ampteach.diagnose.bisect.running import _torch_private as private
+from ampteach.diagnose.core.files import is_cell, is_machinery
 
-_PACKAGE = os.path.dirname(ampteach.__file__)
-_MACHINERY = (
-    os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, name) + os.sep for name in ("diagnose", "precision", "fixes")),
-)
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
 HIDDEN, LINE, MODULE_CALL, LAUNCHER = range(4)
 Position = tuple[int, int]  # the id of a code object, and an offset in it
 
 
-def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_PACKAGE + os.sep)
-
-
 def is_hidden(file: str) -> bool:
-    if file.startswith("<"):  # generated code
-        return not is_cell(file)
-    return file.startswith(_MACHINERY) or (file.startswith(_STANDARD) and not is_installed(file))
+    """Generated code is hidden too, since no patch can reach it."""
+    return is_machinery(file) or (file.startswith("<") and not is_cell(file))
 
 
 def launch(program: Callable[..., Any], *args: Any) -> Any:

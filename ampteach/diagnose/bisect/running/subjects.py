@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 
 from ampteach.diagnose.bisect.isolation import Guard, Scratch, guarded, in_child
 from ampteach.diagnose.bisect.patching import loading
-from ampteach.diagnose.bisect.patching.source import is_cell
 from ampteach.diagnose.bisect.running.failure import Failure, Misuse, of_exit_code, of_hang
 from ampteach.diagnose.bisect.running.output import captured
-from ampteach.diagnose.bisect.running.stack import is_installed
 from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Program, Trial, run_trial
+from ampteach.diagnose.core.files import is_cell, is_installed
 from ampteach.diagnose.program import run_program
 from ampteach.diagnose.watch.watcher import Options
 

@@ -20,11 +20,11 @@ from ampteach.diagnose.bisect.patching.edits import (
     place_of,
 )
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
-from ampteach.diagnose.bisect.reporting.locations import cell_number, name_of
 from ampteach.diagnose.bisect.running.survey import Asked, named
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs
 from ampteach.diagnose.bisect.searching.places import Places
+from ampteach.diagnose.core.files import cell_number, name_of_line
 from ampteach.diagnose.experiment.shrink import shrink
 from ampteach.fixes.fp32.nested import HALF
 
@@ -212,7 +212,7 @@ def _label(edits: list[Edit]) -> str:
         return f"{len(edits)} {'lines' if lines else 'places'} in fp32"
     place = place_of(edits[0])
     if isinstance(place, Statement):
-        return f"{name_of(place.file, place.first, cell_number(place.file))} in fp32"
+        return f"{name_of_line(place.file, place.first, cell_number(place.file))} in fp32"
     return (
         f"module {name} in fp32" if (name := getattr(edits[0], "name", "")) else "the model in fp32"
     )

@@ -18,6 +18,7 @@ from ampteach.diagnose.core.tensors import HALF
 from ampteach.diagnose.experiment.distance import ORDINARY, one_rounding, relative_error
 from ampteach.diagnose.experiment.rerun.shadows import Shadows
 from ampteach.diagnose.experiment.rerun.tape import Entry, storage_id, stretch
+from ampteach.diagnose.experiment.shrink import shortest
 
 Measure = Callable[[Tensor, Tensor], float]  # the error of a value against its reference
 
@@ -126,7 +127,8 @@ def testify(
 
     goal = CURED * testimony.error
     strict = min(goal, ORDINARY[testimony.dtype or torch.bfloat16]) if goal < math.inf else goal
-    length = _shortest(error_after, len(calls), strict) or _shortest(error_after, len(calls), goal)
+    length = shortest(len(calls), lambda n: error_after(n) < strict)
+    length = length or shortest(len(calls), lambda n: error_after(n) < goal)
     cure = _end(calls, length)
     inexact = sorted((t for t in given if known.error(t) > 0), key=known.error, reverse=True)
     return replace(
@@ -189,19 +191,6 @@ def _cancelling(readings: list[Reading]) -> Cancellation | None:
         if lost.any():
             return Cancellation(reading.entry, value[lost][0].item(), wide[lost][0].item())
     return None
-
-
-def _shortest(error_after: Callable[[int], float], most: int, goal: float) -> int:
-    """The least length whose error is below `goal`, or 0 if none is."""
-    short, long = 0, 1
-    while error_after(long) >= goal:
-        if long == most:
-            return 0
-        short, long = long, min(2 * long, most)
-    while long - short > 1:
-        middle = (short + long) // 2
-        short, long = (short, middle) if error_after(middle) < goal else (middle, long)
-    return long
 
 
 def _end(calls: list[Entry], length: int) -> list[Entry]:
