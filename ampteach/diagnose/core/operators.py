@@ -23,7 +23,9 @@ def names_of(*packets: Any) -> frozenset[str]:
     return frozenset(_name(packet.__name__) for packet in packets)
 
 
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
+PRODUCTS = names_of(
+    aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution
+)
 # Their results are not yet values, or are still being written by another rank.
 _UNREADABLE = ("empty", "new_empty", "resize", "set", "record_stream", "_unsafe_view", "_amp_")
 _COLLECTIVE = ("c10d", "fsdp", "symm_mem")

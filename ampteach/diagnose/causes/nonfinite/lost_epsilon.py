@@ -9,7 +9,7 @@ from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, explains, when_read
 from ampteach.diagnose.core.events import Birth, Operation
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.operators import PRODUCTS
+from ampteach.diagnose.core.operators import PRODUCTS, aten, names_of
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, NAMES
 
@@ -25,7 +25,9 @@ LOST_EPSILON = Kind(
 FOLLOWED_OPERATORS = 4
 LARGEST_EPSILON = 1e-7
 NEARLY_ONE = 0.99
-_OPERATORS = {"add", "clamp", "clamp_min", "clamp_max", "maximum", "_to_copy", "full"}
+_OPERATORS = names_of(
+    aten.add, aten.clamp, aten.clamp_min, aten.clamp_max, aten.maximum, aten._to_copy, aten.full
+)
 
 
 def _has_constant(call: Call) -> bool:

@@ -10,6 +10,7 @@ from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
 from ampteach.diagnose.core.events import Backward, Birth, Differentiated, Operation, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.operators import aten, names_of
 from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, finite, readable
 from ampteach.diagnose.experiment.rerun.recall import entries_of, node_calls
 from ampteach.diagnose.experiment.rerun.tape import storage_id, stretch
@@ -27,7 +28,7 @@ OVERFLOW = Kind(
     lesson="01_floats_and_scaling",
 )
 _DERIVATIVE_IN_FP32 = "x = x.float()  # on this line's inputs, so that its derivative is fp32 too"
-_DIVISIONS = ("div", "rsqrt", "reciprocal")
+_DIVISIONS = names_of(aten.div, aten.rsqrt, aten.reciprocal)
 _USE_BF16 = {
     None: "# or use bf16 instead of fp16, as it has the range of fp32",
     "trainer": "# or TrainingArguments(..., bf16=True), not fp16: bf16 has the range of fp32",

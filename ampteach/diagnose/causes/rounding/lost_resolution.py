@@ -14,6 +14,7 @@ from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Computed, Forward
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.operators import aten, names_of
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe, peak, tensors_in
@@ -47,11 +48,13 @@ CHANGED_INDICES = 0.2
 BLURRED = 0.25  # of an input's standard deviation
 LEAST_ANGLE = 32  # below this, one rounding to bf16 cannot reach RADIANS
 _ANGLES = {"sin": 0, "cos": 0, "tan": 0, "polar": 1}  # with the position of the angle
-_PHASES = ("remainder", "fmod", "frac")
-_SAMPLERS = ("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler")
-_LOOKUPS = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward"}
-_LOOKUPS |= {"index_put", "index_add", "scatter", "scatter_add"}
-_PAIRINGS = ("eq", "ne", "lt", "le", "gt", "ge", "sub")
+_PHASES = names_of(aten.remainder, aten.fmod, aten.frac)
+_SAMPLERS = names_of(aten.grid_sampler_2d, aten.grid_sampler_3d, aten.cudnn_grid_sampler)
+_LOOKUPS = names_of(
+    aten.embedding, aten.index, aten.index_select, aten.gather, aten.take, aten.nll_loss_forward
+)
+_LOOKUPS |= names_of(aten.index_put, aten.index_add, aten.scatter, aten.scatter_add)
+_PAIRINGS = names_of(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.sub)
 _USES = {*_ANGLES, *_PHASES, *_SAMPLERS, *_LOOKUPS, *_PAIRINGS, "_to_copy"}
 
 

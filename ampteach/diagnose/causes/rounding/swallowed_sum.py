@@ -13,7 +13,7 @@ from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Computed, Overwrite, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
-from ampteach.diagnose.core.operators import Operator
+from ampteach.diagnose.core.operators import Operator, aten, names_of
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, describe, tensors_in
 from ampteach.diagnose.experiment.rerun import causes
@@ -34,8 +34,16 @@ DEAD_ZONE = 0.1  # an average that can stall this far from its target is harmed
 BURST, CYCLE = 12, 64  # of each CYCLE calls on one line in a step, BURST are followed
 FEWEST_REPEATS = 8  # within a graph, or a model's pass, only a line that repeats can accumulate
 LONGEST_LOOK, REST = 100, 500  # steps
-_ADDING = ("add", "sub", "lerp", "addcmul", "addcdiv")
-_NOISE = ("rand", "rand_like", "randn", "randn_like", "uniform", "normal", "bernoulli")
+_ADDING = names_of(aten.add, aten.sub, aten.lerp, aten.addcmul, aten.addcdiv)
+_NOISE = names_of(
+    aten.rand,
+    aten.rand_like,
+    aten.randn,
+    aten.randn_like,
+    aten.uniform,
+    aten.normal,
+    aten.bernoulli,
+)
 _GRADIENTS_IN_FP32 = (
     "{}\n# or add each micro-batch's gradient to an fp32 copy, and zero .grad in between"
 )

@@ -24,14 +24,17 @@ from ampteach.diagnose.causes.scaler.powers import PLAIN, UNKNOWN, UNSEEN, Power
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.events import Backward, Differentiated, Scaled
 from ampteach.diagnose.core.graph import nodes_behind, return_of
-from ampteach.diagnose.core.operators import Operator
+from ampteach.diagnose.core.operators import Operator, aten, names_of
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import all_local, flatten, tensors_in
 
 REMEMBERED_LOSSES = 256
-_ZEROS = {"zero", "zeros", "zeros_like", "new_zeros"}  # which a kernel may fill unseen
-_SHAPED_LIKE = {"ones_like", "randn_like", "rand_like", "full_like", "new_ones", "new_full"}
+# A kernel may fill the results of these unseen.
+_ZEROS = names_of(aten.zero, aten.zeros, aten.zeros_like, aten.new_zeros)
+_SHAPED_LIKE = names_of(
+    aten.ones_like, aten.randn_like, aten.rand_like, aten.full_like, aten.new_ones, aten.new_full
+)
 
 
 class Follower:

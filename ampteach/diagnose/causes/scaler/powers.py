@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ampteach.diagnose.core.operators import aten, names_of
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import local
 
@@ -51,9 +52,9 @@ DEGREES: dict[str, float] = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var"
 _LINEAR = """sum mean linalg_vector_norm norm std abs neg relu amax amin max min median clone
     _to_copy index index_select gather nan_to_num repeat flip"""
 DEGREES |= dict.fromkeys(_LINEAR.split(), 1)
-PRODUCTS = {"mul", "mm", "bmm", "mv", "dot"}
-SUMS = {"add", "sub", "rsub"}
-JOINS = {"cat", "stack", "index_put", "masked_fill"}
+PRODUCTS = names_of(aten.mul, aten.mm, aten.bmm, aten.mv, aten.dot)
+SUMS = names_of(aten.add, aten.sub, aten.rsub)
+JOINS = names_of(aten.cat, aten.stack, aten.index_put, aten.masked_fill)
 CLAMPS = {"clamp": (1, 2), "clamp_min": (1, None), "clamp_max": (None, 1)}  # where the bounds are
 CLAMPS |= {"hardtanh": (1, 2), "maximum": (1, None), "minimum": (None, 1)}
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ampteach.diagnose.core.operators import aten, names_of
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe
 from ampteach.diagnose.experiment.distance import percent, relative_error
@@ -15,11 +16,35 @@ from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32, widen
 from ampteach.diagnose.experiment.rerun.tape import Entry
 from ampteach.diagnose.experiment.rerun.witness import Reading, Testimony
 
-PERIODIC = {"sin", "cos", "tan", "polar", "remainder", "fmod", "frac"}
-LOOKUPS = {"embedding", "index", "index_select", "gather", "grid_sampler_2d", "grid_sampler_3d"}
-SUMS = {"index_add", "scatter_add", "index_put", "_index_put_impl", "scatter_reduce", "cumsum"}
-SUMS |= {"embedding_dense_backward", "index_reduce"}
-_DIFFERENCES = {"sub", "rsub", "add", "sum", "mean", "var", "std", "var_mean", "std_mean"}
+PERIODIC = names_of(aten.sin, aten.cos, aten.tan, aten.polar, aten.remainder, aten.fmod, aten.frac)
+LOOKUPS = names_of(
+    aten.embedding,
+    aten.index,
+    aten.index_select,
+    aten.gather,
+    aten.grid_sampler_2d,
+    aten.grid_sampler_3d,
+)
+SUMS = names_of(
+    aten.index_add,
+    aten.scatter_add,
+    aten.index_put,
+    aten._index_put_impl,
+    aten.scatter_reduce,
+    aten.cumsum,
+)
+SUMS |= names_of(aten.embedding_dense_backward, aten.index_reduce)
+_DIFFERENCES = names_of(
+    aten.sub,
+    aten.rsub,
+    aten.add,
+    aten.sum,
+    aten.mean,
+    aten.var,
+    aten.std,
+    aten.var_mean,
+    aten.std_mean,
+)
 IN_FP32 = "with torch.autocast(device.type, enabled=False):  # and .float() on the inputs"
 # A lower finite mask value is no way out: finfo.min overflows fp16 once a logit is added to it.
 NO_FULLY_MASKED_ROW = (

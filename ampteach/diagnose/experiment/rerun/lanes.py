@@ -15,12 +15,22 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from ampteach.diagnose.core.operators import Operator
+from ampteach.diagnose.core.operators import Operator, aten, names_of
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, holds_numbers
 
-ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv", "neg"}
-ELEMENTWISE |= {"copy", "_to_copy", "clone"}
+ELEMENTWISE = names_of(
+    aten.add,
+    aten.sub,
+    aten.rsub,
+    aten.mul,
+    aten.div,
+    aten.lerp,
+    aten.addcmul,
+    aten.addcdiv,
+    aten.neg,
+)
+ELEMENTWISE |= names_of(aten.copy, aten._to_copy, aten.clone)
 SAMPLE, LANES = 128, 16
 LOST_SHARE = 1 / 3  # of a pass's movement, from which on that pass counts as swallowed
 _REAL, _EXACT = 0, 1

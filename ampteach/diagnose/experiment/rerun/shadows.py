@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from ampteach.diagnose.core.operators import Operator
+from ampteach.diagnose.core.operators import Operator, aten, names_of
 from ampteach.diagnose.core.tensors import HALF, holds_numbers, map_nested, tensors_in, whole
 from ampteach.diagnose.experiment.distance import relative_error
 
-_QUANTISERS = ("_to_copy", "bucketize", "searchsorted")  # they turn a measurement into an index
+# These turn a measurement into an index.
+_QUANTISERS = names_of(aten._to_copy, aten.bucketize, aten.searchsorted)
 _STATISTICS = ("running_mean", "running_var")  # BatchNorm writes them, though its schema is silent
 
 
