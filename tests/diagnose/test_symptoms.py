@@ -312,3 +312,85 @@ def test_the_share_that_is_stuck_is_the_true_one_and_the_extent_is_given():
     share, name = re.search(r"(\d+)% of the sampled elements of (\S+)", finding.cause).groups()
     true = (model.get_parameter(name) == start.get_parameter(name)).double().mean().item()
     assert abs(int(share) - 100 * true) <= 0.5 and "trained, 2 had" in finding.cause
+
+
+def test_a_long_search_for_the_scale_is_healthy_once_training_is_under_way(level):
+    report = watched(loops.amp(loops.mlp(), init_scale=2.0**40), 40, level=level)
+    assert 2 * report.applied < report.attempted and str(report).startswith("No finding")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_backward_passes_that_no_update_follows(by_hand, level):
+    def train():
+        model = loops.mlp()
+        for _ in range(12):
+            model.zero_grad()
+            loss_of(model).backward()
+            for weight in model.parameters() if by_hand else ():
+                weight.data -= 0.01 * weight.grad
+
+    with ampteach.watch(level=level) as watcher:
+        train()
+    assert kinds(complete(watcher)) == []
+    assert str(watcher.report()).startswith("No finding" if by_hand else "After 10 backward passes")
+
+
+def test_a_learning_rate_of_zero_is_named_after_the_model_is_gone(level):
+    with ampteach.watch(level=level) as watcher:
+        model = loops.mlp()
+        step = loops.amp(model, dtype=BF16, optimizer=torch.optim.SGD(model.parameters(), 0))[2]
+        for i in range(12):
+            step(i)
+        del model, step
+    (finding,) = complete(watcher).findings
+    assert finding.kind == "standing_still" and "learning rate was 0" in finding.cause
+
+
+def test_gradients_of_zero_are_named_when_the_model_stands_still(level):
+    def dead(model, i):
+        return (model(loops.data()[0]) - 50).relu().mean() + 1
+
+    report = watched(loops.amp(loops.mlp(), dead, BF16), 30, level=level)
+    assert kinds(report) == ["lost_updates", "standing_still"]
+    assert "gradient of 0" in report.findings[0].cause and "dead" in report.findings[0].fix
+
+
+@pytest.mark.parametrize(("is_bad", "lost"), [(lambda i: i % 5, True), (lambda i: i == 3, False)])
+def test_a_guard_that_puts_a_constant_in_place_of_the_loss(is_bad, lost, level):
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with ampteach.watch(level=level) as watcher:
+        for i in range(40):
+            optimizer.zero_grad()
+            loss = loss_of(model, "output" if is_bad(i) else None)
+            (loss if loss.isfinite() else torch.zeros((), requires_grad=True)).backward()
+            optimizer.step()
+    assert kinds(complete(watcher))[-1:] == (["lost_batches"] if lost else [])
+
+
+@pytest.mark.parametrize(("size", "found"), [(1.0, []), (1e12, ["overflow"])])
+def test_a_scaled_gradient_that_the_loop_passes_to_backward(size, found):
+    model, scaler = loops.mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with ampteach.watch() as watcher:
+        for _ in range(8):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                out = model(loops.data()[0]).relu() / 100
+            out.backward(scaler.scale(torch.full(out.shape, size)).half())
+            scaler.step(optimizer)
+            scaler.update()
+    assert kinds(complete(watcher)) == found and watcher.report().applied < 8
+
+
+def test_underflow_at_a_scale_that_another_model_has_collapsed_is_no_cause():
+    models, scaler = (loops.mlp(), loops.mlp()), torch.amp.GradScaler("cpu", 1.0)
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+    with ampteach.watch() as watcher:
+        for _ in range(40):
+            for model, optimizer, bad in zip(models, optimizers, (None, "gradient"), strict=True):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, bad)).backward()
+                scaler.step(optimizer)
+            scaler.update()
+    assert kinds(complete(watcher)) == ["singularity", "scale_collapse"]

@@ -56,7 +56,7 @@ ROWS = {
     "schedule_on_skips": Row(hidden_by=("scaler_rebuilt", "stale_gradient", "scale_collapse")),
     "scale_collapse": Row(last=True),
     # Rounding that leaves every number finite
-    "gradient_underflow": Row(),
+    "gradient_underflow": Row(hidden_by=("scale_collapse",)),
     "merged_integers": Row(),
     "lost_resolution": Row(),
     "swallowed_update": Row(),
@@ -66,7 +66,7 @@ ROWS = {
     # Symptoms
     "non_finite_state": Row(hidden_by=("optimizer_nan", "rounded_state"), last=True),
     "lost_batches": Row(last=True),
-    "lost_updates": Row(hidden_by=("scale_collapse", "standing_still"), last=True),
+    "lost_updates": Row(hidden_by=("scale_collapse",), last=True),
     "standing_still": Row(
         hidden_by=("swallowed_update", "gradient_underflow", "no_gradient"), last=True
     ),

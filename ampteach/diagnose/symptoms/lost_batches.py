@@ -58,7 +58,10 @@ class LostBatches(Check):
 
     @at_once(Backward)
     def end_rounds(self, event: Backward) -> None:
-        self._leader = None
+        if event.losses and not any(loss.grad_fn for loss in event.losses):
+            event.readings.about["constant loss"] = True  # a guard has put it in place of a bad one
+        else:
+            self._leader = None
 
     @at_once(End)
     def look_for_loss(self, event: Event) -> None:
@@ -98,6 +101,8 @@ class LostBatches(Check):
 
     @when_read(Backward)
     def count_batch(self, event: Backward) -> None:
+        if "constant loss" in event.readings.about:
+            return
         if self._rounds:
             self._tally.keep()
             if not self._bad_rounds:

@@ -27,7 +27,9 @@ LOST_UPDATES = Kind(
     observed_heading="Some updates were lost",
     found_when="More than half of the updates, or 50 in a row, are skipped by a scaler or a guard, "
     "or have a gradient of 0. The skips with which a scaler finds its scale do not count.",
-    fix=FIND_THE_CAUSE,
+    fix=f"{FIND_THE_CAUSE}\n"
+    "# If the gradients are 0, look for a dead or saturated activation, a clamp, an empty mask,\n"
+    "# or a zero_grad() between backward() and step().",
     lesson="01_floats_and_scaling",
     only_once=True,
     running_count=True,
@@ -117,8 +119,8 @@ class LostUpdates(Check):
         if self._bad and 2 * norms.count(0) > len(norms):
             self._emptied = "had non-finite gradients, which the loop set to 0"
         elif norms and not any(norms) and alone and self._loss > CONVERGED * self._first_loss:
-            self._emptied, self._origin = "had a gradient of 0 for every weight", None
-            self._alert_until = self._later()
+            self._emptied = "were applied, but with a gradient of 0 for every weight"
+            self._origin, self._alert_until = None, self._later()
 
     @when_read(StepEnd)
     def count(self, event: StepEnd) -> Iterator[Verdict]:

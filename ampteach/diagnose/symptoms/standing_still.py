@@ -3,7 +3,8 @@
 Each trainable weight gets an exact checksum before its first update. On sampled steps that is
 taken again, until it has changed once, so a model that trains is soon left alone. No change at all
 is a finding. So are steps of optimizers that get no gradient from the backward passes between them.
-Some weights at rest are an observation.
+Some weights at rest are an observation. Until an optimizer steps, the update may be by hand, so
+every tenth backward pass takes the checksums too.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import End, Event, StepEnd, Update
+from ampteach.diagnose.core.events import Backward, End, Event, StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Retraction, Verdict
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
@@ -26,7 +27,8 @@ STANDING_STILL = Kind(
     found_when="No weight has changed after 10 applied updates, or the optimizers get no gradient "
     "from 10 backward passes in a row. If only some weights are at rest, that is an observation.",
     fix="# Fix any finding above first. Then check that the learning rate is above 0, and that\n"
-    "# the optimizer was built after the model that you train, from its parameters:\n"
+    "# the loop calls backward(), step() and zero_grad() in this order. If the model or a layer\n"
+    "# was replaced after the optimizer was built, build it again:\n"
     "optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults['lr'])",
     lesson="07_your_own_model",
     only_once=True,
@@ -61,7 +63,8 @@ class StandingStill(Check):
         self._listed_at = self._gradient_at = -1  # a tick, and a count of backward passes
         self._any_moved = self._model_moved = False
         self._full_updates = 0  # applied, and not during a warm-up of the learning rate
-        self._rate = 0.0
+        self._rate = self._highest_rate = 0.0
+        self._updates_seen = self._passes_seen = 0  # before the latest checksums
         self._idle = 0  # backward passes in a row that gave no optimizer a gradient
         self._first: Fault | None = None  # where and when the updates began
         self._reported: Fault | None = None
@@ -105,13 +108,18 @@ class StandingStill(Check):
         if not own or None in own:  # what cannot be read, such as a complex weight, may change
             self._any_moved = self._model_moved = True
 
+    @at_once(Backward)
     @at_once(StepEnd)
     @at_once(End)
     def measure(self, event: Event) -> None:
-        if isinstance(event, StepEnd):
+        if isinstance(event, Backward):
+            if self.run.attempted or self._any_moved or event.when.backward_passes % UPDATES:
+                return
+            self._list_weights()
+        elif isinstance(event, StepEnd):
             rate = max((_as_number(g.get("lr")) for g in event.optimizer.groups()), default=0)
             event.readings.about["warming up"] = not 0 < rate <= self._rate
-            self._rate = rate
+            self._rate, self._highest_rate = rate, max(rate, self._highest_rate)
             if not event.close:
                 return
         measured = event.readings.about["moved"] = []
@@ -126,6 +134,7 @@ class StandingStill(Check):
                 event.readings.add("moved", self.run.meter.values(moved))
                 measured.append(record)
 
+    @when_read(Backward)
     @when_read(StepEnd)
     @when_read(End)
     def judge(self, event: Event) -> Iterator[Verdict]:
@@ -138,9 +147,11 @@ class StandingStill(Check):
             record.moved |= bool(moved)
             self._any_moved |= record.moved
             self._model_moved |= record.moved and record.name is not None
-        if self._first is None:
+        if measured:
+            self._updates_seen, self._passes_seen = applied, event.when.backward_passes
+        if self._first is None or isinstance(event, Backward):
             return
-        enough = (applied if isinstance(event, End) else self._full_updates) >= UPDATES
+        enough = (self._updates_seen if isinstance(event, End) else self._full_updates) >= UPDATES
         if self._idle >= UPDATES:
             cause = (
                 f"On {self._idle} steps in a row, no weight in the optimizer had a gradient, "
@@ -149,8 +160,12 @@ class StandingStill(Check):
             )
             self._reported = replace(self._first, cause=cause)
             yield self._reported
-        elif measured and enough and not self._any_moved:
-            cause = f"{applied} updates were applied, and no trainable weight has changed at all."
+        elif (measured or isinstance(event, End)) and enough and not self._any_moved:
+            cause = f"After {self._updates_seen} updates, no trainable weight had changed at all."
+            if not self.run.now.backward_passes:
+                cause += " No call of backward() was seen."
+            if not self._highest_rate:
+                cause += " The learning rate was 0 on all of them."
             self._reported = replace(self._first, cause=cause)
             yield self._reported
         elif self._reported and self._any_moved:
@@ -188,6 +203,11 @@ class StandingStill(Check):
                 )
         elif run.optimizers and run.now.backward_passes and not run.attempted:
             summary.caveats.append("backward() has run, but no step of the optimizer was seen.")
+        elif self._passes_seen >= UPDATES and not (run.attempted or self._any_moved):
+            summary.caveats.append(
+                f"After {self._passes_seen} backward passes, no optimizer had stepped and no "
+                "weight of the model had changed."
+            )
 
 
 def _as_number(rate: object) -> float:

@@ -11,6 +11,7 @@ from ampteach.diagnose.core.summary import Summary
 FEWEST = 20  # lost ones that are a finding, if they are most of the run
 FEWEST_WITH_CAUSE = 3  # the same for a run that has ended, if their cause was traced
 IN_A_ROW = 50  # lost ones that are a finding in a run of any length
+ENOUGH_KEPT = 10  # after a long search for the loss scale, these make a run long enough
 NOTABLE_SHARE = 0.1  # from here on, lost ones are an observation
 FIND_THE_CAUSE = (
     "# Fix any finding above first. If there is none, watch at the full level, and take out the\n"
@@ -73,10 +74,13 @@ class Tally:
             yield Suspicion()
 
     def sum_up(self, summary: Summary) -> None:
-        if 2 * self.kept < self._total:
+        if 2 * self.kept < self._total and self.kept < max(self.lost, ENOUGH_KEPT):
+            search = (
+                f" The scaler skipped {self.excused} to find its scale." if self.excused else ""
+            )
             summary.caveats.append(
-                f"Only {self.kept} of {self._total} {self._noun} trained the model. The run is too "
-                "short to tell whether that would go on; watch more steps."
+                f"Only {self.kept} of {self._total} {self._noun} trained the model.{search} "
+                "The run is too short to tell whether that would go on; watch more steps."
             )
         if self._first and self.lost >= max(FEWEST_WITH_CAUSE, NOTABLE_SHARE * self._total):
             summary.observations.append(self._fault(self._first))

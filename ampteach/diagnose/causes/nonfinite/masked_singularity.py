@@ -21,11 +21,12 @@ MASKED_SINGULARITY = Kind(
 
 
 class MaskedSingularity(Check):
-    _loss_is_finite = True
+    _loss_is_finite = True  # and so are the gradients that the loop has passed to backward()
 
     @when_read(Backward)
     def see_loss(self, event: Backward) -> None:
         self._loss_is_finite = all_finite(event.readings["losses"])
+        self._loss_is_finite &= self.run.origin(event.seeds) is None
 
     @explains(Birth)
     def infinite_derivative(self, birth: Birth) -> Fault | None:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch.amp import GradScaler
 
 from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import StepEnd
+from ampteach.diagnose.core.events import Backward, StepEnd
 from ampteach.diagnose.core.faults import (
     Damage,
     Fault,
@@ -19,6 +19,7 @@ from ampteach.diagnose.core.faults import (
 )
 from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.sites import Site
 
 SCALE_COLLAPSE = Kind(
     "scale_collapse",
@@ -60,6 +61,14 @@ class ScaleCollapse(Check):
         super().__init__(run)
         self._skips: WeakKeyDictionary[OptimizerRecord, _Skips] = WeakKeyDictionary()
         self._collapsed = False
+        self._scaled_seed: Site | None = None  # the line on which one has overflowed
+
+    @when_read(Backward)
+    def see_seeds(self, event: Backward) -> None:
+        """A scaled gradient that the loop passes to backward() may overflow like any other."""
+        origin = self.run.origin(event.seeds) if event.readings["scale"] else None
+        if origin and origin.kind == "overflow":
+            self._scaled_seed = origin.site
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> Iterator[Verdict]:
@@ -115,7 +124,7 @@ class ScaleCollapse(Check):
         if skips.origin is None or skips.origin.site != origin.site:
             skips.origin = origin
         origin = replace(origin, when=skips.origin.when)
-        if origin.scale_may_cure and not hopeless:
+        if (origin.scale_may_cure or origin.site == self._scaled_seed) and not hopeless:
             if origin.excess * COLLAPSED <= scale:
                 return
             needed = f" It would fit only with a loss scale below {scale / origin.excess:.1g}."
