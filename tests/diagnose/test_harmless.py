@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import loops
+from support import faults, loops
 from support.watching import pretend_gpu
 from torch import nn
 from torch.optim import optimizer as optimizer_module
@@ -78,9 +78,9 @@ BUILDS = {
     "checkpoint, foreach": lambda: everything(False, foreach=True),
     "sparse": sparse,
     "gradient penalty": gradient_penalty,
-    "accumulation": loops.HEALTHY["gan_with_accumulation"],
-    "overflow": lambda: loops.FAULTY["gram_matrix"].build(False),
-    "attention": loops.HEALTHY["fused_attention_with_a_mask_and_skips"],
+    "accumulation": faults.HEALTHY["gan_with_accumulation"].build,
+    "overflow": lambda: faults.FAULTY["gram_matrix"].build(False),
+    "attention": faults.HEALTHY["fused_attention_with_a_mask_and_skips"].build,
 }
 
 
@@ -110,7 +110,7 @@ def test_an_interrupt_leaves_no_trace_and_keeps_the_report(where):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model, optimizer, step = loops.FAULTY["every_label_ignored"].build(False)
+    model, optimizer, step = faults.FAULTY["every_label_ignored"].build(False)
     before = traces()
     with pytest.raises(KeyboardInterrupt), ampteach.watch() as watcher:
         for i in range(6):
@@ -131,7 +131,7 @@ def test_memory_does_not_grow(name):
         gc.collect()
         return len(gc.get_objects())
 
-    model, optimizer, step = loops.FAULTY[name].build(False)
+    model, optimizer, step = faults.FAULTY[name].build(False)
     with ampteach.watch(model, optimizer):
         for i in range(40):
             step(i)
@@ -139,6 +139,20 @@ def test_memory_does_not_grow(name):
         for i in range(40, 240):
             step(i)
         assert objects() < before + 50
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_autograd_has_no_gradient_to_copy(device, autocast):
+    """It copies a weight's gradient if the tracer holds on to that."""
+    layers = nn.Embedding(5, 4), nn.Conv1d(4, 4, 1, bias=False), nn.LayerNorm(4), nn.Linear(4, 2)
+    model, computed = nn.Sequential(*layers).to(device), {}
+    for name, weight in model.named_parameters():
+        weight.register_hook(lambda grad, name=name: computed.update({name: grad.data_ptr()}))
+    with ampteach.watch(model):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(torch.randint(5, (3, 4), device=device)).float().square().mean()
+        loss.backward()
+    assert computed == {name: weight.grad.data_ptr() for name, weight in model.named_parameters()}
 
 
 def test_the_queue_waits_for_the_device_far_less_than_once_an_operator(monkeypatch):

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,8 +80,8 @@ class Shipment:
         for transfer, group in transfers:
             values = iter(transfer.read())
             for numbers, positions in group:
-                for position in positions:
-                    numbers.values[position] = next(values)
+                for position, value in zip(positions, values, strict=False):
+                    numbers.values[position] = value
         for numbers in {numbers for _, group in transfers for numbers, _ in group}:
             numbers.recheck_overflows()
 
@@ -105,6 +105,10 @@ class Meter:
     def values(self, tensor: Tensor) -> Numbers:
         """The present entries of a small tensor."""
         numbers = Numbers(tensor.numel())
+        if not devices.is_remote(tensor):  # reading it is cheaper than keeping a copy
+            entries = tensor.reshape(-1).tolist() if tensor.ndim else [tensor.item()]
+            numbers.values = list(map(float, entries))
+            return numbers
         wide = torch.promote_types(tensor.dtype, torch.float32)
         self._keep(numbers, range(tensor.numel()), tensor.reshape(-1).to(wide, copy=True))
         return numbers
@@ -134,8 +138,3 @@ def read_norms(items: Sequence[Tensor]) -> list[float]:
     numbers = meter.norms(items)
     meter.send().read()
     return numbers.values
-
-
-def are_finite(items: Iterable[Tensor]) -> bool:
-    """This waits for the device."""
-    return tensors.all_finite(read_norms(list(items)))

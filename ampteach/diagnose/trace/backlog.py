@@ -15,7 +15,7 @@ from torch import Tensor
 from ampteach.diagnose.core import devices
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.readings import Meter, Numbers, Shipment
-from ampteach.diagnose.core.tensors import has_memory
+from ampteach.diagnose.core.tensors import all_finite, has_memory
 
 BATCH_CALLS, BATCH_BYTES = 512, 2**28
 
@@ -33,11 +33,13 @@ class Entry:
 class _Batch:
     entries: list[Entry] = field(default_factory=list)
     size: int = 0
+    measured: list[Numbers] = field(default_factory=list)
     shipment: Shipment | None = None
 
 
 class Backlog:
-    def __init__(self, examine: Callable[[list[Entry]], None]) -> None:
+    def __init__(self, examine: Callable[[list[Entry], bool], None]) -> None:
+        """`examine` gets the calls of a batch, and whether all that was measured is finite."""
         self._examine = examine
         self.busy = False  # whether any call waits
         self._meter, self._batch = Meter(), _Batch()
@@ -109,6 +111,7 @@ class Backlog:
         if tensors:
             with devices.on_stream(self._stream):
                 numbers = self._meter.peaks(tensors)
+            self._batch.measured.append(numbers)
             for entry in alive:
                 entry.numbers = numbers
 
@@ -130,7 +133,7 @@ class Backlog:
         batch, self._sent = self._sent, None
         if batch is not None and batch.shipment is not None:
             batch.shipment.read()
-            self._examine(batch.entries)
+            self._examine(batch.entries, all(all_finite(n.values) for n in batch.measured))
 
 
 def _address(tensor: Tensor) -> int:
