@@ -143,6 +143,7 @@ def test_an_optimizer_that_holds_another_model_and_its_fix(trained_first, level)
     with ampteach.watch(level=level) as watcher:
         train(model, names["optimizer"])
     assert finding.kind == "standing_still" and observed(complete(watcher)) == []
+    assert finding.step == 12 * trained_first
 
 
 @pytest.mark.parametrize(("steps", "found"), [(4, []), (12, ["standing_still"])])
@@ -394,3 +395,26 @@ def test_underflow_at_a_scale_that_another_model_has_collapsed_is_no_cause():
                 scaler.step(optimizer)
             scaler.update()
     assert kinds(complete(watcher)) == ["singularity", "scale_collapse"]
+
+
+def test_a_small_head_that_grows_while_a_term_is_switched_on_does_not_diverge(level):
+    model = loops.mlp()
+    nn.init.normal_(model[2].weight, std=2e-3)
+
+    def loss(model, i):
+        return loops.mse(model, i) + 500 * (i >= 3) * (1 + model(loops.data()[0]).square().mean())
+
+    built = loops.amp(model, loss, BF16, torch.optim.Adam(model.parameters(), 1e-2))
+    assert observed(watched(built, 20, level=level)) == ["divergence"]
+
+
+@pytest.mark.parametrize("bounded", [True, False])
+def test_a_negative_loss_diverges_only_if_nothing_bounds_it(bounded, level):
+    model = loops.mlp()
+
+    def loss(model, i):
+        value = model(loops.data()[0]).float()
+        return -(value.clamp(max=5e3) if bounded else value.square()).mean()
+
+    built = loops.amp(model, loss, BF16, torch.optim.Adam(model.parameters(), 0.1))
+    assert kinds(watched(built, 70, level=level)) == ([] if bounded else ["divergence"])

@@ -3,13 +3,15 @@
 Each optimizer is judged by the losses whose backward passes came before its own steps. A loss also
 rises when a term is switched on, the task changes, or a loss scale is kept by hand. So a rise alone
 is an observation. It is a finding if the weights grew first and the loss stays up, or if both keep
-growing, or if their growth ends in an overflow.
+growing, or if their growth ends in an overflow. A negative loss, such as a log density or a value,
+falls because training succeeds, so it must go much further.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import median
 from weakref import WeakKeyDictionary
 
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
@@ -27,8 +29,8 @@ DIVERGENCE = Kind(
     heading="Training diverges",
     observed_heading="The loss has risen far above its start",
     found_when="The norm of a weight matrix grows 3 times, and the same model's loss stays 10 "
-    "times above its start for 10 steps, keeps rising to 1,000 times its start, or overflows. A "
-    "loss that rises without that is an observation.",
+    "times above its start for 10 steps, keeps rising to 1,000 times its start (a million "
+    "times if it is negative), or overflows. A loss that rises without that is an observation.",
     fix=f"{_LOWER}scaler.unscale_(optimizer)  # if there is a scaler\n"
     "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
     lesson="02_frozen_batchnorm",
@@ -43,9 +45,10 @@ DIVERGENCE = Kind(
 FIRST_LOSSES = 5  # the largest of them is where the loss started
 SMALLEST_START = 0.1
 LOSS_RISE, WEIGHT_GROWTH, GROWTH_UPDATES = 10, 3, 5
-RUNAWAY = 1000  # times the start, and as a magnitude
+RUNAWAY, NEGATIVE_RUNAWAY = 1000, 1e6  # times the start, and as a magnitude
 FEWEST_STEPS, STAYS_STEPS = 3, 10  # for which a loss is up
-NEARLY_ZERO = 1e-3  # a matrix that starts below this norm is expected to grow
+# A matrix is expected to grow if it starts below this norm, or below this share of the median one.
+NEARLY_ZERO, SMALL_SHARE = 1e-3, 0.1
 
 
 @dataclass
@@ -83,7 +86,7 @@ class Course:
             grown = loss > 0 and self._growth(self._norms[0]) > WEIGHT_GROWTH
             self.rise = _Rise(site, self._update, start, size, self._norms[0], grown)
         if self.rise and self.rise.site == site:
-            self.rise.loss, self.rise.steps = size, self.rise.steps + 1
+            self.rise.loss, self.rise.steps = loss, self.rise.steps + 1
             if size <= LOSS_RISE * start:
                 self.rise = None
 
@@ -94,7 +97,8 @@ class Course:
     def see_weights(self, norms: list[float], update: Fault) -> None:
         if not self._norms or len(norms) != len(self._norms[0]):
             self._norms.clear()
-            self._began_at_zero = {i for i, norm in enumerate(norms) if norm < NEARLY_ZERO}
+            small = max(NEARLY_ZERO, SMALL_SHARE * median(norms))
+            self._began_at_zero = {i for i, norm in enumerate(norms) if norm < small}
             self.rise = None
         self._norms.append(norms)
         self._update = update
@@ -110,7 +114,8 @@ class Course:
             return overflowed and bool(sizes) and sizes[-1] > WEIGHT_GROWTH * max(sizes[0], 1)
         if overflowed and self._growth(self._norms[0]) > WEIGHT_GROWTH:
             return True
-        climbs = rise.loss > max(RUNAWAY * max(rise.start, 1), LOSS_RISE * rise.first)
+        runaway = RUNAWAY if rise.loss > 0 else NEGATIVE_RUNAWAY
+        climbs = abs(rise.loss) > max(runaway * max(rise.start, 1), LOSS_RISE * rise.first)
         if climbs and not self._may_be_scaled and self._growth(rise.norms) > WEIGHT_GROWTH:
             return rise.steps >= min(steps, FEWEST_STEPS)
         return rise.weights_first and rise.steps >= steps
@@ -122,7 +127,7 @@ class Course:
         growth = self._growth(rise.norms if rise else self._norms[0])
         cause = f"The weight matrix that grew most has {growth:.3g} times its earlier norm."
         if rise:
-            rose = f"The magnitude of the loss rose from {rise.start:.3g} to {rise.loss:.3g}."
+            rose = f"The magnitude of the loss rose from {rise.start:.3g} to {abs(rise.loss):.3g}."
             cause = f"{rose} {cause}"
         return replace(update, cause=cause)
 

@@ -66,6 +66,7 @@ class StandingStill(Check):
         self._rate = self._highest_rate = 0.0
         self._updates_seen = self._passes_seen = 0  # before the latest checksums
         self._idle = 0  # backward passes in a row that gave no optimizer a gradient
+        self._idle_since = run.now
         self._first: Fault | None = None  # where and when the updates began
         self._reported: Fault | None = None
         self._at_rest: Fault | None = None
@@ -92,6 +93,7 @@ class StandingStill(Check):
         site, parameters = event.site._replace(module=None), event.optimizer.parameters()
         self._first = self._first or Fault(STANDING_STILL.name, event.when, "optimizer", site, "")
         if event.optimizer.is_stock and all(p.grad is None for p in parameters):
+            self._idle_since = self._idle_since if self._idle else event.when
             self._idle += event.when.backward_passes > max(self._gradient_at, 0)
         else:
             self._idle = 0
@@ -158,7 +160,7 @@ class StandingStill(Check):
                 "although backward() had run. The loss does not depend on the weights that the "
                 "optimizer holds, or their gradients are cleared before the step."
             )
-            self._reported = replace(self._first, cause=cause)
+            self._reported = replace(self._first, when=self._idle_since, cause=cause)
             yield self._reported
         elif (measured or isinstance(event, End)) and enough and not self._any_moved:
             cause = f"After {self._updates_seen} updates, no trainable weight had changed at all."
