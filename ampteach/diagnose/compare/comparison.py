@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from ampteach.diagnose.compare.flips import Flip
 from ampteach.diagnose.experiment.distance import percent
 from ampteach.diagnose.report.data import Finding
+from ampteach.diagnose.report.html import items
 
 _ROWS, _FINDINGS = 5, 3  # shown, of the worst
 _FORMAT_VERSION = 1
@@ -135,7 +136,6 @@ class Comparison:
             return f"<tr>{''.join(inner)}</tr>"
 
         head, *body = self._table()
-        gaps = "".join(f"<li>{html.escape(line)}</li>" for line in self.not_checked)
         parts = [
             f"<p><b>{html.escape(self._summary())}</b></p>",
             *(finding._repr_html_() for finding in self.findings[:_FINDINGS]),
@@ -144,6 +144,6 @@ class Comparison:
             row(head, "th"),
             *(row(cells, "td") for cells in body),
             f"</table><p>{'<br>'.join(self._legend().values())}</p>",
-            f"<details><summary>Not checked</summary><ul>{gaps}</ul></details>",
+            f"<details><summary>Not checked</summary>{items(self.not_checked)}</details>",
         ]
         return "".join(parts)

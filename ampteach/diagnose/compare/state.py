@@ -19,6 +19,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ampteach.diagnose.compare._torch_private import tensor_hooks
 from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.randomness import restore_on_exit
 from ampteach.diagnose.core.tensors import HALF, is_plain, whole
 
 _DEPTH = 6  # of the containers and objects that are followed from a module or from an input
@@ -94,12 +95,10 @@ class Snapshot(ExitStack):
         self.enter_context(register_optimizer_step_pre_hook(before_step))
 
     def add_random_state(self, device: torch.device) -> None:
-        self.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):  # not a dependency
-            self.callback(numpy.random.set_state, numpy.random.get_state())
-        kind = "cuda" if device.type == "cpu" else device.type
-        count = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
-        self.enter_context(torch.random.fork_rng(range(count), device_type=kind))
+        restore_on_exit(self)
+        if device.type != "cpu":
+            count = torch.get_device_module(device).device_count()
+            self.enter_context(torch.random.fork_rng(range(count), device_type=device.type))
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(is_plain, tensors):

@@ -5,23 +5,22 @@ from html import escape
 from typing import Any
 
 from ampteach.diagnose.core.files import name_of_line
+from ampteach.diagnose.report.html import code, table
 from ampteach.diagnose.report.text import WIDTH
 
 PAGE = WIDTH + 9  # with the column of names
 SHOWN_MODULES = 4
-_MONOSPACE = "font-family:var(--jp-code-font-family,monospace)"
-_LEFT = 'style="text-align:left;vertical-align:top"'
 
 
 def text(result: Any) -> str:
     rows, facts = _controls(result), []
     width = max((len(name) for name, _ in rows), default=0)
-    table = [f"{name:{width}}  {_shortened(end, PAGE - width - 2)}" for name, end in rows]
+    controls = [f"{name:{width}}  {_shortened(end, PAGE - width - 2)}" for name, end in rows]
     for name, value in _facts(result):
         verbatim = name in ("line", "code", "fix")
         pieces = value.splitlines() if verbatim else textwrap.wrap(value, WIDTH)
         facts += [f"{'' if i else name:9}{piece}" for i, piece in enumerate(pieces)]
-    parts = [_filled(_headline(result)), "\n".join(facts), "\n".join(table)]
+    parts = [_filled(_headline(result)), "\n".join(facts), "\n".join(controls)]
     parts += [_filled(" ".join(result.notes)), (result.patch or "").rstrip("\n"), _footer(result)]
     return "\n\n".join(filter(None, parts))
 
@@ -35,24 +34,19 @@ def _shortened(line: str, width: int) -> str:
 
 
 def html(result: Any) -> str:
-    def table(rows: list[tuple[str, str]], verbatim: tuple[str, ...] = ()) -> str:
-        cells = ((escape(k), _code(v) if k in verbatim else escape(v)) for k, v in rows)
-        body = "".join(f"<tr><th {_LEFT}>{k}</th><td {_LEFT}>{v}</td></tr>" for k, v in cells)
-        return f'<table style="margin-left:0">{body}</table>' if rows else ""
-
     return (
         f"<p><b>{escape(_headline(result))}</b></p>"
-        + table(_facts(result), verbatim=("code", "fix"))
+        + _table(_facts(result), verbatim=("code", "fix"))
         + ("<p><b>Controls</b></p>" if result.controls else "")
-        + table(_controls(result))
+        + _table(_controls(result))
         + "".join(f"<p>{escape(note)}</p>" for note in result.notes)
-        + (_code(result.patch) if result.patch else "")
+        + (code(result.patch) if result.patch else "")
         + f"<p><small>{escape(_footer(result))}</small></p>"
     )
 
 
-def _code(code: str) -> str:
-    return f'<pre style="margin:0;white-space:pre-wrap;{_MONOSPACE}">{escape(code)}</pre>'
+def _table(rows: list[tuple[str, str]], verbatim: tuple[str, ...] = ()) -> str:
+    return table((k, code(v) if k in verbatim else escape(v)) for k, v in rows) if rows else ""
 
 
 def _headline(result: Any) -> str:

@@ -15,6 +15,7 @@ from ampteach.diagnose.bisect.running.failure import CUDA_ERROR, Failure, Misuse
 from ampteach.diagnose.bisect.running.history import History, Recorder
 from ampteach.diagnose.bisect.running.stack import StackReader, launch
 from ampteach.diagnose.bisect.running.survey import Asked, Survey, Surveyor
+from ampteach.diagnose.core.randomness import restore_on_exit
 from ampteach.diagnose.experiment.changes import Change
 from ampteach.diagnose.report import Report
 from ampteach.diagnose.watch.watcher import Options, Watcher
@@ -107,14 +108,12 @@ def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
 def _seeded() -> Iterator[None]:
     """Afterwards the random state, and the settings that programs often change, are as before."""
     with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        restore_on_exit(undo)
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        undo.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):  # torch has imported it, if it is installed
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        if numpy := sys.modules.get("numpy"):
             numpy.random.seed(SEED)
         random.seed(SEED)
         torch.manual_seed(SEED)
