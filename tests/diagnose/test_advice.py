@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import loops
+from support import faults
 from support.watching import watched
 
 import ampteach
@@ -54,7 +54,7 @@ def test_a_stuck_weight_is_told_that_threshold():
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF])
 @pytest.mark.parametrize("kind", ["masked_row", "lost_constant"])
 def test_the_advice_for_a_fully_masked_row_works(kind, dtype):
-    loop = next(loop for loop in loops.FAULTY.values() if loop.kind == kind)
+    loop = next(loop for loop in faults.FAULTY.values() if loop.kind == kind)
     with ampteach.emulate_cuda():
         fix = watched(loop.build(False), loop.steps).findings[0].fix
 

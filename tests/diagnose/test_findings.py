@@ -1,41 +1,28 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torchvision
-from support import loops
-from support.watching import pretend_gpu, slowly, watched
+from support import faults, loops
+from support.watching import pretend_gpu, watched
 
 import ampteach
 
 
-@pytest.fixture(params=["emulated", *slowly("stock", "queued")])
-def setting(request, monkeypatch):
-    if request.param == "queued":  # as on a GPU
-        pretend_gpu(monkeypatch)
-    with ampteach.emulate_cuda() if request.param == "emulated" else nullcontext():
-        yield
-
-
-@pytest.mark.parametrize("name", loops.FAULTY)
-def test_the_first_finding_is_the_fault(name, setting):
-    loop = loops.FAULTY[name]
+@pytest.mark.parametrize("name", [name for name, loop in faults.FAULTY.items() if loop.phase])
+@pytest.mark.slow
+def test_the_common_faults_without_the_emulation(name):
+    loop = faults.FAULTY[name]
     report = watched(loop.build(False), loop.steps)
     found = [(f.kind, f.phase, f.module, f.file, f.line) for f in report.findings[:1]]
-    assert found == [(loop.kind, loop.phase, loop.module, loops.__file__, loop.line)], report
-
-
-@pytest.mark.parametrize("name", loops.FAULTY)
-@pytest.mark.slow
-def test_no_finding_once_it_is_fixed(name, setting):
-    report = watched(loops.FAULTY[name].build(True), 30)
+    assert found == [(loop.kind, loop.phase, loop.module, faults.common.__file__, loop.lines[0])]
+    report = watched(loop.build(True), 30)
     assert not report.findings and report.applied, report
 
 
 @pytest.mark.parametrize("level", ["full", "light"])
-@pytest.mark.parametrize("name", loops.HEALTHY)
-def test_no_finding_on_a_healthy_loop(name, level, setting):
-    report = watched(loops.HEALTHY[name](), 30, level=level)
+@pytest.mark.parametrize("name", [name for name in faults.HEALTHY if hasattr(faults.common, name)])
+@pytest.mark.slow
+def test_their_healthy_neighbours_without_the_emulation(name, level):
+    report = watched(faults.HEALTHY[name].build(), 30, level=level)
     assert not report.findings and report.applied, report
     assert set(report.state.values()) == {"usable"}
 
@@ -53,7 +40,7 @@ def test_no_finding_on_a_healthy_loop(name, level, setting):
     ],
 )
 def test_the_light_level(name, kind):
-    assert watched(loops.FAULTY[name].build(False), 40, level="light").findings[0].kind == kind
+    assert watched(faults.FAULTY[name].build(False), 40, level="light").findings[0].kind == kind
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from support import loops
+from support import faults, loops
 from support.watching import complete, kinds, watched
 from torch import nn
 
@@ -19,7 +19,7 @@ BAD_STEP = 30
 
 
 def test_on_finding_is_called_once_and_during_the_loop(level, lateness):
-    model, optimizer, step = loops.FAULTY["every_label_ignored"].build(False)
+    model, optimizer, step = faults.FAULTY["every_label_ignored"].build(False)
     calls = []
     with ampteach.watch(model, optimizer, level=level, on_finding=lambda f: calls.append((i, f))):
         for i in range(10):
@@ -32,7 +32,7 @@ def test_a_failing_callback_does_not_end_the_loop():
     def log(finding):
         raise OSError("could not post to /hooks?token=made-up")
 
-    model, optimizer, step = loops.FAULTY["every_label_ignored"].build(False)
+    model, optimizer, step = faults.FAULTY["every_label_ignored"].build(False)
     with ampteach.watch(model, optimizer, on_finding=log) as watcher:
         for i in range(6):
             step(i)

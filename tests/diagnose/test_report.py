@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import loops
+from support import faults, loops
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,7 +19,7 @@ from ampteach.training.distributed.ranks import on_ranks
 
 
 def report_of(name, steps=10, **options):
-    model, optimizer, step = loops.FAULTY[name].build(False)
+    model, optimizer, step = faults.FAULTY[name].build(False)
     with ampteach.watch(model, optimizer, **options) as watcher:
         for i in range(steps):
             step(i)
@@ -90,7 +90,7 @@ def test_fail_raises_after_the_loop_and_ignore_holds_for_stop_too(level):
 
 
 def test_a_gate_does_not_replace_the_loops_own_error():
-    model, optimizer, step = loops.FAULTY["log_of_zero"].build(False)
+    model, optimizer, step = faults.FAULTY["log_of_zero"].build(False)
     with pytest.raises(KeyError), ampteach.watch(model, optimizer, fail=True):
         step(0)
         raise KeyError
@@ -122,7 +122,7 @@ def test_a_shared_fix_is_said_once_and_the_lesson_is_linked(monkeypatch):
 
 
 def test_stop_raises_before_the_update():
-    model, optimizer, step = loops.FAULTY["nan_target_times_mask"].build(False)
+    model, optimizer, step = faults.FAULTY["nan_target_times_mask"].build(False)
     with (
         pytest.raises(RuntimeError, match="bad_input"),
         ampteach.watch(model, optimizer, stop=True) as watcher,

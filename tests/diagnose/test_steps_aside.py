@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import loops
+from support import faults, loops
 from support.watching import complete, kinds, pretend_gpu, watched
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
@@ -289,7 +289,7 @@ def test_float64_is_made_on_the_cpu_for_an_apple_gpu():
 
 
 def test_a_loop_in_another_thread(level):
-    model, optimizer, step = loops.FAULTY["log_of_zero"].build(False)
+    model, optimizer, step = faults.FAULTY["log_of_zero"].build(False)
     before = leftovers()
     with ampteach.watch(model, optimizer, level=level) as watcher:
         thread = threading.Thread(target=lambda: [step(i) for i in range(4)])
@@ -301,7 +301,7 @@ def test_a_loop_in_another_thread(level):
 
 
 def test_a_mode_of_the_loops_own_keeps_its_place(level):
-    model, optimizer, step = loops.FAULTY["gram_matrix"].build(False)
+    model, optimizer, step = faults.FAULTY["gram_matrix"].build(False)
     counts, before = [], leftovers()
     with ampteach.watch(model, optimizer, level=level) as watcher:
         for i in range(4):

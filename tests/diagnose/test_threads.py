@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import loops
+from support import faults, loops
 from support.watching import complete, kinds
 
 import ampteach
@@ -30,7 +30,7 @@ def test_sound_loops_get_no_finding_and_are_disclaimed(given, level):
 
 
 def test_the_loop_in_the_with_block_is_still_watched():
-    faulty, together = loops.FAULTY["every_label_ignored"].build(False), threading.Barrier(2)
+    faulty, together = faults.FAULTY["every_label_ignored"].build(False), threading.Barrier(2)
     with ampteach.watch() as watcher, ThreadPoolExecutor(1) as pool:
         faulty[2](0)
         other = pool.submit(train, loops.amp(loops.mlp()), together)

@@ -1,6 +1,7 @@
 """watch gives each loop's line, true cause and fix, and is silent once it is fixed."""
 
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import pytest
 from support import faults
@@ -38,14 +39,18 @@ def test_the_line_the_cause_and_the_fix(name):
     assert first.kind == loop.kind, report
     assert first.file == loop.build.__code__.co_filename and first.line in loop.lines, report
     assert loop.says in first.cause and loop.advises in first.fix, report
+    assert loop.phase is None or (first.phase, first.module) == (loop.phase, loop.module), report
     assert loop.step in (None, first.step), report
-    assert all(finding.count <= loop.steps for finding in report.findings), report
+    steps = loop.steps if loop.scored else report.attempted  # one call may take several
+    assert all(finding.count <= steps for finding in report.findings), report
 
 
 @pytest.mark.parametrize("name", faults.FAULTY)
 @pytest.mark.slow
 def test_no_finding_once_it_is_fixed(name):
-    assert not (report := watched(faults.FAULTY[name], True)).findings, report
+    loop = faults.FAULTY[name]
+    report = watched(loop if loop.scored else replace(loop, steps=30), True)
+    assert not report.findings and (loop.scored or report.applied), report
 
 
 @pytest.mark.parametrize("level", ["full", "light"])
@@ -53,3 +58,4 @@ def test_no_finding_once_it_is_fixed(name):
 def test_no_finding_on_a_healthy_loop(name, level):
     report = watched(faults.HEALTHY[name], level=level)
     assert report.applied and not report.findings, report
+    assert set(report.state.values()) == {"usable"}

@@ -25,7 +25,7 @@ def figure(loop, fixed, seed):
     return last if math.isfinite(last) else math.inf
 
 
-@pytest.mark.parametrize("name", faults.FAULTY)
+@pytest.mark.parametrize("name", [name for name, loop in faults.FAULTY.items() if loop.scored])
 @pytest.mark.slow
 def test_the_fix_cures_the_fault(name):
     with ampteach.emulate_cuda():

@@ -1,12 +1,13 @@
-"""Loops for the faults that need fp32 as a witness, a file for each family. All model-labelled.
+"""The test loops of `watch`, a file for each family. All model-labelled.
 
-A faulty loop takes `fixed`, and returns its model, its optimizer and a function that takes one step
-and returns a figure that the fault makes worse. A line that is to blame ends in `# here`. Where a
-docstring names a public report, the mechanism is that report's and the code is our own.
+A faulty loop takes `fixed`, and returns its model, its optimizer and a function that takes a step.
+A line that is to blame ends in `# here`. Where a docstring names a public report, the mechanism is
+that report's and the code is our own.
 """
 
 from support.faults import (
     accumulators,
+    common,
     exceptions,
     loss_scale,
     preconditions,
@@ -14,7 +15,7 @@ from support.faults import (
     rounding,
     skips,
 )
-from support.faults.parts import FAULTY, HEALTHY
+from support.faults.registry import FAULTY, HEALTHY
 
 __all__ = ["FAULTY", "HEALTHY", "accumulators", "exceptions", "loss_scale", "preconditions"]
-__all__ += ["resolution", "rounding", "skips"]
+__all__ += ["common", "resolution", "rounding", "skips"]

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.faults.parts import FP16, amp, faulty, healthy, mlp, regression
+from support.faults.parts import FP16, amp, mlp, regression
+from support.faults.registry import faulty, healthy
 
 
 def _scaled(model, backward, scale=1024.0, lr=0.05):

@@ -1,45 +1,10 @@
-"""What the loops share."""
-
-import inspect
-from dataclasses import dataclass
+"""What the scored loops share."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 FP16, BF16 = torch.float16, torch.bfloat16
-FAULTY, HEALTHY = {}, {}
-
-
-@dataclass
-class Loop:
-    build: object
-    steps: int
-    kind: str | None = None
-    says: str = ""  # words of the true cause
-    advises: str = ""  # words of the fix that `fixed` applies
-    step: int | None = None  # on which it begins, if not at the start
-
-    @property
-    def lines(self):
-        lines, first = inspect.getsourcelines(self.build)
-        return [first + n for n, text in enumerate(lines) if text.endswith("# here\n")]
-
-
-def faulty(kind, says, advises, steps=30, step=None):
-    def register(build):
-        FAULTY[build.__name__] = Loop(build, steps, kind, says, advises, step)
-        return build
-
-    return register
-
-
-def healthy(steps=30):
-    def register(build):
-        HEALTHY[build.__name__] = Loop(build, steps)
-        return build
-
-    return register
 
 
 def mlp(inputs=8, outputs=1):

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.faults.parts import BF16, amp, faulty, gap, healthy, in_fp32, mlp
+from support.faults.parts import BF16, amp, gap, in_fp32, mlp
+from support.faults.registry import faulty, healthy
 
 RATES = 0.93 * 5.0 ** -(torch.arange(8) / 8)
 

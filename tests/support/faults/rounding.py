@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.faults.parts import BF16, FP16, amp, faulty, healthy, in_fp32, mlp, regression
+from support.faults.parts import BF16, FP16, amp, in_fp32, mlp, regression
+from support.faults.registry import faulty, healthy
 
 
 @faulty("cancellation", "nearly equal", "enabled=False")

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.faults.parts import amp, faulty, healthy, mlp, regression
+from support.faults.parts import amp, mlp, regression
+from support.faults.registry import faulty, healthy
 
 
 def _quiet_from(start, i, x, factor):
