@@ -72,6 +72,10 @@ class Places:
         self._default_dtypes |= dict.fromkeys(survey.default_dtypes)
         self._cast_tensors |= dict.fromkeys(survey.cast_tensors)
 
+    @property
+    def computing_lines(self) -> int:
+        return sum(self._computes(s) and not self.stores_weights(s) for s in self._uses)
+
     def is_own(self, statement: Statement) -> bool:
         return statement in self._own
 

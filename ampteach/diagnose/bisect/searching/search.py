@@ -74,7 +74,8 @@ class Search:
 
     @property
     def budget(self) -> int:
-        return run_budget(self.candidates)
+        """For runs that only confirm, callers and modules do not count as candidates."""
+        return run_budget(self.places.computing_lines)
 
     def without_weight_cache(self) -> Cure | None:
         spans = self._baseline.survey.autocasts
@@ -171,7 +172,7 @@ class Search:
 
     def _has_runs_left(self, needed: list[Edit]) -> bool:
         runs = self._runs.count + math.log2(self.candidates) + RUNS_TO_FINISH
-        self.stopped_early |= runs > self.budget
+        self.stopped_early |= runs > run_budget(self.candidates)
         return not self.stopped_early
 
     def _shrink(
