@@ -41,12 +41,13 @@ class Event:
     readings: Readings = field(default_factory=Readings)
 
     def for_later(self) -> Self:
-        emptied = _emptied_fields(type(self))
+        kind: type = type(self)
+        emptied = _emptied_fields(kind)
         return replace(self, **emptied) if emptied else self
 
 
 @cache
-def _emptied_fields(kind: Any) -> dict[str, Any]:
+def _emptied_fields(kind: type) -> dict[str, Any]:
     return {f.name: f.default for f in fields(kind) if f.metadata.get("live")}
 
 
