@@ -418,3 +418,14 @@ def test_a_negative_loss_diverges_only_if_nothing_bounds_it(bounded, level):
 
     built = loops.amp(model, loss, BF16, torch.optim.Adam(model.parameters(), 0.1))
     assert kinds(watched(built, 70, level=level)) == ([] if bounded else ["divergence"])
+
+
+def test_one_update_after_a_long_accumulation_is_not_said_to_change_nothing(level):
+    with ampteach.watch(level=level) as watcher:
+        model = loops.mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for _ in range(64):
+            loss_of(model).backward()
+        optimizer.step()
+        del model, optimizer
+    assert complete(watcher).caveat is None

@@ -193,7 +193,7 @@ class StandingStill(Check):
         run = self.run
         if self._at_rest:
             summary.observations.append(self._at_rest)
-        if run.applied and self._weights and not self._any_moved:
+        if self._updates_seen and not self._any_moved:
             summary.caveats.append(
                 "No weight has changed. The run is too short to tell whether that would go on; "
                 "watch more steps."
