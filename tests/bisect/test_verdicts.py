@@ -61,7 +61,8 @@ def test_the_patch_leaves_the_rest_in_16_bits(name, added, least_share):
 def test_watch_gives_the_mechanism_and_the_lesson():
     result = bisect(bisecting.only_in_backward)
     assert (result.finding.kind, result.finding.phase) == ("overflow", "backward")
-    assert result.lesson == result.finding.lesson and result.finding.cause[:30] in repr(result)
+    assert result.lesson == result.finding.lesson
+    assert result.finding.cause in " ".join(repr(result).split())
 
 
 @pytest.mark.parametrize("name", SCALER)
