@@ -164,7 +164,7 @@ class Shadowed(Pass):
 
     def _floats(self, value: Any) -> list[Tensor]:
         """Weights that are passed around are no part of the flow."""
-        tensors = private.unobserved(_plain, list(tensors_in(value)))
+        tensors = private.unobserved(map_nested, list(tensors_in(value)), _plain)
         found = {id(t): t for t in tensors if holds_numbers(t) and t.is_floating_point()}
         return [t for t in found.values() if t.untyped_storage() not in self._state]
 
