@@ -28,6 +28,14 @@ print(os.getpid(), child.pid, int(orphan))
 """
 
 
+@pytest.fixture(autouse=True)
+def _heed_interrupts():
+    """A shell starts a background job with SIGINT ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 @pytest.fixture
 def run(tmp_path):
     def run(source, seconds=300, **names):
