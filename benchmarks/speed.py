@@ -21,11 +21,11 @@ from ampteach.precision.device import describe
 PARTS = {
     "moves": growth.many_moves,  # these two first, before a large heap can hide their growth
     "longer": growth.longer_runs,
+    "compare": comparing.passes,  # early too: its child processes inherit this one's peak memory
     "emulation": steps.emulation,
     "watch": watching.small_models,
     "backlog": watching.backlog,
     "large": watching.large_models,
-    "compare": comparing.passes,
     "bisect": bisecting.runs,
     "optimizer": optimizers.steps,
     "widgets": waits.widgets,
