@@ -244,3 +244,74 @@ def test_a_pass_that_autograd_grad_uses_is_not_thrown_away():
         return model(x).float().square().mean()
 
     assert watched(loops.amp(loops.mlp(), loss, BF16), 12, level="light").caveat is None
+
+
+# Numbers that only look like a cause
+
+
+def first_kind(loss, dtype=BF16):
+    return kinds(watched(loops.amp(loops.mlp(), loss, dtype), 8))[:1]
+
+
+@pytest.mark.parametrize("stored", [torch.float32, BF16])
+@pytest.mark.parametrize(
+    ("points", "rounded"),
+    [
+        (torch.arange(256) / 256, False),
+        (torch.arange(-256, 256) / 256, False),
+        ((torch.arange(128) + 0.5) / 128, False),
+        (torch.linspace(0, 1, 200), True),
+    ],
+)
+def test_an_exact_grid_has_not_been_rounded(points, rounded, stored):
+    points = points.bfloat16().to(stored)
+
+    def loss(model, i):
+        return model((points[:, None] * 2.0 ** torch.arange(8) * 6.28).sin()).float().mean()
+
+    assert first_kind(loss) == ["lost_resolution"] * rounded
+
+
+MASK = torch.zeros(32, 8).index_fill(0, torch.tensor(3), -1e6)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kind"),
+    [
+        (lambda x: x.index_put((torch.tensor(3), torch.tensor(3)), x.min() * 1e6), "overflow"),
+        (lambda x: x.masked_fill(x == x.min(), -1e6), "lost_constant"),
+        (lambda x: x + MASK, "lost_constant"),
+        (lambda x: MASK, "lost_constant"),
+    ],
+)
+def test_an_outlier_is_no_constant(spoil, kind):
+    def loss(model, i):
+        return model(spoil(loops.data()[0])).float().mean()
+
+    assert first_kind(loss, torch.float16) == [kind]
+
+
+KNOWN = torch.arange(32)[:, None] != torch.full((32, 8), 3)  # no entry of row 3
+LENGTHS = KNOWN.sum(1).float()
+
+
+@pytest.mark.parametrize(
+    ("divide", "kind"),
+    [
+        (lambda x: x.sum(1) / KNOWN.sum(1), "empty_mean"),
+        (lambda x: x.sum(1) / KNOWN.sum(1).float(), "empty_mean"),
+        (lambda x: x.sum(1) / KNOWN.float().sum(1), "empty_mean"),
+        (lambda x: x.sum(1) / LENGTHS, "empty_mean"),
+        (lambda x: x[3].sum() / len(x[3][KNOWN[3]]), "empty_mean"),
+        (lambda x: x[3].sum() / x[3].abs().sum(), "singularity"),
+        (lambda x: x[3].norm() / x[3].norm().detach(), "singularity"),
+        (lambda x: x / (x.detach() * 9).round().amax(1, keepdim=True), "singularity"),
+        (lambda x: x / KNOWN.long().amax(1, keepdim=True), "singularity"),
+    ],
+)
+def test_zero_over_zero_is_a_mean_only_if_a_sum_is_divided_by_a_count(divide, kind):
+    def loss(model, i):
+        x = (model(loops.data()[0]).float().abs() + 1) * KNOWN
+        return divide(x).mean() if i == 6 else x.mean()
+
+    assert first_kind(loss) == [kind]

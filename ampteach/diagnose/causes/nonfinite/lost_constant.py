@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once, explains
 from ampteach.diagnose.core.events import Birth, OperatorFailed, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.tensors import NAMES
+from ampteach.diagnose.core.operators import aten, names_of
+from ampteach.diagnose.core.tensors import NAMES, readable
 from ampteach.diagnose.experiment.rerun import causes
+from ampteach.diagnose.experiment.rerun.witness import given_to
 
 LOST_CONSTANT = Kind(
     "lost_constant",
@@ -22,7 +23,8 @@ LOST_CONSTANT = Kind(
     + causes.NO_FULLY_MASKED_ROW,
     lesson="09_attention",
 )
-SAME_CONSTANT = 1.001  # a mask's values differ this little once small scores are added to them
+SMALL_SCORES = 1e-3  # of a mask's value, to which they may have been added
+_CASTS = names_of(aten._to_copy, aten.copy)
 
 
 class LostConstant(Check):
@@ -33,7 +35,8 @@ class LostConstant(Check):
         limit = torch.finfo(dtype).max
         if call.phase == "backward" or not birth.out_of_range:
             return None
-        if not (constant := _oversized_constant(call, dtype, limit)):
+        find = self._cast_constant if call.name in _CASTS else _oversized_operand
+        if not (constant := find(call, limit)):
             return None
         cause = (
             f"The constant {constant:g} is beyond the range of {NAMES[dtype]}, whose largest "
@@ -42,6 +45,22 @@ class LostConstant(Check):
         )
         return call.fault(LOST_CONSTANT.name, cause, phase="forward")
 
+    def _cast_constant(self, call: Call, limit: float) -> float | None:
+        """One that an earlier line has written, or that stands in several entries of a mask."""
+        source = call.args[call.name == "copy"]
+        if not readable(source) or call.gone(source):
+            return None
+        earlier = self.run.recent.leading_to(call, source)
+        constants = [v for one in earlier for v in one.operands() if isinstance(v, int | float)]
+        for tensor in filter(readable, [source, *given_to(earlier)]):
+            values, counts = tensor[tensor < -limit].unique(return_counts=True)
+            constants += values[counts > 1].tolist()
+        lost = source[source.isfinite() & (source.abs() > limit)]
+        masks = (constant for constant in constants if constant < -limit and len(lost))
+        return next(
+            (mask for mask in masks if ((lost / mask - 1).abs() < SMALL_SCORES).all()), None
+        )
+
     @at_once(OperatorFailed)
     def refused(self, event: OperatorFailed) -> Iterator[Fault]:
         if "without overflow" in str(event.error):
@@ -49,14 +68,7 @@ class LostConstant(Check):
             yield Fault(LOST_CONSTANT.name, event.when, "forward", event.site, cause, event.name)
 
 
-def _oversized_constant(call: Call, dtype: torch.dtype, limit: float) -> float | None:
-    if call.name in ("_to_copy", "copy"):
-        source = call.args[0 if call.name == "_to_copy" else 1]
-        if isinstance(source, Tensor) and source.dtype != dtype and not call.gone(source):
-            values = source[source.abs() > limit].unique()
-            if len(values) and values[-1] < 0 and values[0] >= SAME_CONSTANT * values[-1]:
-                return float(values[0])
-        return None
+def _oversized_operand(call: Call, limit: float) -> float | None:
     uses_constant = call.name in ("add", "sub", "rsub", "where") or _scales_a_mask(call)
     numbers = call.numbers() if uses_constant else []
     return next((number for number in numbers if limit < abs(number) < math.inf), None)

@@ -46,6 +46,7 @@ PERIODS = 0.03
 PIXELS = 0.2
 CHANGED_INDICES = 0.2
 BLURRED = 0.25  # of an input's standard deviation
+LAST_BITS = 3  # a value that ends in so many zeros is taken to be exact, as 0.5 and 3 are
 LEAST_ANGLE = 32  # below this, one rounding to bf16 cannot reach RADIANS
 _ANGLES = {"sin": 0, "cos": 0, "tan": 0, "polar": 1}  # with the position of the angle
 _PHASES = names_of(aten.remainder, aten.fmod, aten.frac)
@@ -209,26 +210,32 @@ def _too_fine(index: Tensor, calls: list[Call]) -> bool:
 
 
 def _rounded_to(tensor: Tensor) -> torch.dtype | None:
-    """The 16-bit dtype whose every digit a constant uses, if it has no more than those.
+    """The 16-bit dtype to which a constant has been rounded, if its digits leave no doubt.
 
-    Trained weights are what they are, and numbers such as 0.5 or 3 are exact.
+    Rounding keeps as many digits of a small value as of a large one. An exact grid, such as
+    k / 256, has fewer in its small values. Trained weights are what they are.
     """
     if tensor.requires_grad or not tensor.is_floating_point():
         return None
     values = tensor.flatten()[:4096].float()
+    small = values[(values != 0) & (values.abs() < values.abs().max() / 2**LAST_BITS)]
     for dtype in (torch.bfloat16, torch.float16):
         inexact = _may_be_inexact(values, dtype)
         if tensor.dtype != dtype:  # it may have been cast back, but whole numbers prove nothing
             inexact &= values != values.round()
-        if (values.to(dtype) == values).all() and inexact.sum() >= max(2, len(values) // 8):
+        fits = (values.to(dtype) == values).all() and inexact.sum() >= max(2, len(values) // 8)
+        if fits and (_uses_last_bits(small, dtype).any() if len(small) else tensor.dtype == dtype):
             return dtype
     return None
 
 
+def _uses_last_bits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).view(torch.int16) % 2**LAST_BITS != 0
+
+
 def _may_be_inexact(values: Tensor, dtype: torch.dtype) -> Tensor:
-    last_digits = values.to(dtype).view(torch.int16) & 0b111
     small_whole = (values == values.round()) & (values.abs() <= 2 / torch.finfo(dtype).eps)
-    return (last_digits != 0) & ~small_whole
+    return _uses_last_bits(values, dtype) & ~small_whole
 
 
 def _nudged(tensor: Tensor, dtype: torch.dtype) -> Tensor:
