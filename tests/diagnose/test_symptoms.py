@@ -496,3 +496,72 @@ def test_a_fast_average_that_stands_still_is_observed(dtype, seen):
             for kept, weight in zip(average.parameters(), model.parameters(), strict=True):
                 kept += 0.05 * (weight.detach() - kept)
     assert observed(complete(watcher)) == seen
+
+
+@pytest.mark.parametrize(
+    ("is_undone", "steps", "seen"),
+    [
+        (lambda i: True, 14, True),
+        (lambda i: i >= 8, 80, True),
+        (lambda i: i == 8, 60, False),  # as after a search for the learning rate
+        (lambda i: i < 3, 30, False),  # as after a warm-up for torch.compile
+    ],
+)
+def test_updates_that_the_loop_undoes(is_undone, steps, seen, level):
+    model, _, step = loops.amp(loops.mlp(), dtype=BF16)
+    saved = copy.deepcopy(model.state_dict())
+    with ampteach.watch(level=level) as watcher:
+        for i in range(steps):
+            step(i)
+            if is_undone(i):
+                model.load_state_dict(saved)
+    report = complete(watcher)
+    assert observed(report) == ["standing_still"] * seen
+    assert "no lasting effect" in report.caveat if seen else report.caveat is None
+
+
+@pytest.mark.parametrize("body", ["left out", "frozen", "updated by hand", "a model of its own"])
+def test_an_optimizer_that_holds_a_small_part_of_the_model(body, level):
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model[2].parameters())
+    model[0].requires_grad_(body != "frozen")
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(12):
+            model.zero_grad()
+            loss_of((lambda x: model[2](model[0](x))) if "own" in body else model).backward()
+            optimizer.step()
+            for weight in model[0].parameters() if "hand" in body else ():
+                weight.data -= 0.01 * weight.grad
+    report = complete(watcher)
+    assert observed(report) == ["standing_still"] * (body == "left out")
+    assert str(report).startswith("288 of the 321" if body == "left out" else "No finding")
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_warm_up_by_epochs_does_not_stop_the_run(scheduled, level):
+    """Without a scheduler, its first stair is told from a constant rate only by being 0."""
+    stairs = [1e-6 * scheduled, 2e-6, 2e-2]
+    model = loops.mlp().bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), stairs[-1], weight_decay=0)
+    if scheduled:
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: 1)
+    with ampteach.watch(level=level, stop=True) as watcher:
+        for i in range(42):
+            optimizer.param_groups[0]["lr"] = stairs[i // 14]
+            loops.pure_half(model, optimizer, BF16)
+            optimizer.step()
+            assert i != 26 or "warming up" in watcher.report().caveat
+    assert observed(complete(watcher)) == [] and watcher.report().caveat is None
+
+
+@pytest.mark.parametrize("stair", [1, 6])
+def test_a_rate_that_is_too_low_after_its_warm_up(stair, level):
+    model = loops.mlp().bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(1, (i // stair + 1) / 3))
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(40):
+            loops.pure_half(model, optimizer, BF16)
+            optimizer.step()
+            schedule.step()
+    assert kinds(complete(watcher))[0] == "swallowed_update"

@@ -1,12 +1,41 @@
 """What a watch remembers of an optimizer, without keeping it alive."""
 
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from ampteach.diagnose.core.tensors import all_local
+
+NEAR_PEAK = 0.5  # of the highest learning rate
+
+
+@dataclass
+class Rates:
+    """The course of an optimizer's highest learning rate, up to the step that is being judged."""
+
+    latest: float = 0.0
+    peak: float = 0.0
+    base: float = 0.0  # that a scheduler was given
+    held: int = 0  # steps at the latest rate
+    longest_stair: int = 0  # steps at one rate, from which it has then risen
+    has_fallen: bool = False
+
+    def see(self, rate: float, groups: list[dict[str, Any]]) -> None:
+        if rate > self.latest:
+            self.longest_stair = max(self.longest_stair, self.held)
+        self.has_fallen |= rate < self.latest
+        self.held = self.held + 1 if rate == self.latest else 1
+        self.latest, self.peak = rate, max(rate, self.peak)
+        bases = (lr for group in groups if isinstance(lr := group.get("initial_lr"), int | float))
+        self.base = max(bases, default=self.base)
+
+    @property
+    def may_be_warming_up(self) -> bool:
+        on_a_stair = self.held <= 2 * self.longest_stair
+        return not self.has_fallen and (on_a_stair or self.peak < NEAR_PEAK * self.base)
 
 
 class OptimizerRecord:
@@ -18,6 +47,7 @@ class OptimizerRecord:
         self.is_stock = type(optimizer).step.__module__.startswith("torch.")
         self.attempted = 0
         self.applied = 0  # lags while readings are on their way
+        self.rates = Rates()
         self.never_finite: set[int] = set()  # positions of weights that held, say, -inf all along
 
     def groups(self) -> list[dict[str, Any]]:

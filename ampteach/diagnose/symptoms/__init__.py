@@ -7,6 +7,7 @@ headline. Importing a file registers its check.
 
 from ampteach.diagnose.symptoms import (  # noqa: F401
     divergence,
+    left_out,
     lost_batches,
     lost_updates,
     outputs,
@@ -14,6 +15,7 @@ from ampteach.diagnose.symptoms import (  # noqa: F401
     spent_schedule,
     standing_still,
     training_state,
+    undone_updates,
     unused_passes,
     zero_gradients,
 )

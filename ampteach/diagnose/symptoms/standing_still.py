@@ -27,9 +27,9 @@ STANDING_STILL = Kind(
     heading="The model does not change",
     observed_heading="Some or all weights are at rest",
     found_when="No weight has changed after 10 applied updates, or the optimizers get no gradient "
-    "from 10 backward passes in a row. It is an observation if only some weights are at rest, if "
-    "the model is at a minimum of its loss, or if the learning rate is below 0.01% of its highest "
-    "value for most of the run.",
+    "from 10 backward passes in a row. It is an observation if only some weights are at rest or in "
+    "no optimizer, if the loop undoes its updates, if the model is at a minimum of its loss, or if "
+    "the learning rate is below 0.01% of its highest value for most of the run.",
     fix="# Fix any finding above first. Then check that the learning rate is above 0, and that\n"
     "# the loop calls backward(), step() and zero_grad() in this order. If the model or a layer\n"
     "# was replaced after the optimizer was built, build it again, with all of its settings:\n"
@@ -55,7 +55,7 @@ class _Weight:
     pushed: bool | None = None  # whether a gradient was not 0; None until one has been read
 
 
-def _checksum(weight: Tensor) -> Tensor:
+def checksum(weight: Tensor) -> Tensor:
     """The sum of its bit patterns, which wraps around. A norm would round small changes away."""
     integers = _INTEGERS[weight.element_size()]
     return weight.detach().view(integers).sum(dtype=integers)
@@ -69,7 +69,7 @@ class StandingStill(Check):
         self._listed_at = self._gradient_at = -1  # a tick, and a count of backward passes
         self._any_moved = self._model_moved = False
         self._full_updates = 0  # applied, and not during a warm-up of the learning rate
-        self._rate = self._highest_rate = 0.0
+        self._has_rate = False  # above 0
         self._updates_seen = self._passes_seen = 0  # before the latest checksums
         self._idle = 0  # backward passes in a row that gave no optimizer a gradient
         self._idle_since = run.now
@@ -93,7 +93,7 @@ class StandingStill(Check):
                 self._weights[key] = known[key]
             elif parameter.requires_grad and (weight := local(parameter)) is not None:
                 size, since = weight.numel(), self.run.applied
-                self._weights[key] = _Weight(name, size, _checksum(weight), since)
+                self._weights[key] = _Weight(name, size, checksum(weight), since)
 
     @at_once(Update)
     def see_weights(self, event: Update) -> None:
@@ -145,7 +145,7 @@ class StandingStill(Check):
         for parameter in parameters:
             record = self._weights.get(id(parameter))
             if record and not record.moved and (weight := local(parameter)) is not None:
-                moved = _checksum(weight) != record.checksum.to(weight.device)
+                moved = checksum(weight) != record.checksum.to(weight.device)
                 event.readings.add("moved", self.run.meter.values(moved))
                 measured.append(record)
 
@@ -155,10 +155,10 @@ class StandingStill(Check):
     def judge(self, event: Event) -> Iterator[Verdict]:
         readings, applied = event.readings, self.run.applied
         if isinstance(event, StepEnd):
-            rate = 1.0 if event.rate is None else event.rate
+            warming_up = event.optimizer.rates.may_be_warming_up
             applied += not event.skipped
-            self._full_updates += not event.skipped and 0 < rate <= self._rate
-            self._rate, self._highest_rate = rate, max(rate, self._highest_rate)
+            self._full_updates += not (event.skipped or event.rate == 0 or warming_up)
+            self._has_rate |= event.rate != 0
         measured = readings.about.get("moved", ())
         for record, moved in zip(measured, readings["moved"], strict=True):
             record.moved |= bool(moved)
@@ -183,7 +183,7 @@ class StandingStill(Check):
             cause = f"After {self._updates_seen} updates, no trainable weight had changed at all."
             if not self.run.now.backward_passes:
                 cause += " No call of backward() was seen."
-            if not self._highest_rate:
+            if not self._has_rate:
                 cause += " The learning rate was 0 on all of them."
             self._reported = replace(self._first, cause=cause)
             yield self._reported

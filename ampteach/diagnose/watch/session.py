@@ -187,6 +187,8 @@ class Session:
         elif isinstance(event, events.Update) and not event.optimizer.applied:
             norms = enumerate(readings["weights"])
             event.optimizer.never_finite = {i for i, norm in norms if not math.isfinite(norm)}
+        elif isinstance(event, events.StepEnd) and event.rate is not None:
+            event.optimizer.rates.see(event.rate, event.optimizer.groups())
         for handle in self._by_role["when_read", type(event)]:
             handle(event)
         if isinstance(event, events.StepEnd):

@@ -2,10 +2,10 @@
 
 A sample of each weight is compared with what it was up to 8 updates before. Every schedule has
 learning rates too low for 16 bits, at its start or its end. So this is a finding only near the
-highest learning rate, and otherwise an observation. A warm-up by epochs looks like the highest rate
-until it goes on, so the finding is withdrawn if the weights move at a far higher one. A model that
-converges comes to rest as well. So it is also an observation for a weight that did move, and whose
-gradient has faded since.
+highest learning rate, and otherwise an observation. Without a scheduler, the first stair of a warm-up
+by epochs looks like a constant rate, so the finding is withdrawn if the weights move at a far
+higher one. A model that converges comes to rest as well. So it is also an observation for a weight
+that did move, and whose gradient has faded since.
 
 Nobody may have asked for 16 bits: a loader can take the dtype from the checkpoint. A loaded model
 does not say what its checkpoint's dtype was, so the finding gives that only as a possibility.
@@ -23,7 +23,7 @@ from torch import Tensor
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Retraction, Suspicion, Verdict
-from ampteach.diagnose.core.optimizers import OptimizerRecord
+from ampteach.diagnose.core.optimizers import NEAR_PEAK, OptimizerRecord
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe, local, sample_of
@@ -45,7 +45,6 @@ SAMPLE = 4096  # entries of each weight
 FEWEST_ENTRIES = 8
 STUCK_SHARE, STUCK_UPDATES = 0.9, 8
 PARTLY_STUCK, FEWEST_SAMPLED = 0.5, 4  # an observation: this share, on each of so many updates
-NEAR_PEAK = 0.5  # of the highest learning rate
 FADED = 0.1  # of a weight's largest gradient
 
 
@@ -84,7 +83,6 @@ class _History:
     """Of one optimizer."""
 
     weights: dict[int, _Weight] = field(default_factory=dict)  # by id
-    peak_rate: float = 0.0
     stuck: _Stuck | None = None
     reported: list[Fault] = field(default_factory=list)
     reported_rate: float = 0.0  # the highest at which they were
@@ -96,7 +94,7 @@ class SwallowedUpdate(Check):
         self._before: list[tuple[Tensor, _Weight, Tensor]] = []  # with its gradient's sizes
         self._histories: WeakKeyDictionary[OptimizerRecord, _History] = WeakKeyDictionary()
         self._observed: Fault | None = None
-        self._too_short = False
+        self._too_short = self._warming_up = False
 
     def wants_close_step(self) -> bool:
         return any(history.stuck for history in self._histories.values())
@@ -134,8 +132,7 @@ class SwallowedUpdate(Check):
         if not event.close or event.skipped or event.ruined:
             return
         readings, history = event.readings, self._histories.setdefault(event.optimizer, _History())
-        rate = event.rate or 0.0
-        history.peak_rate = max(history.peak_rate, rate)
+        rate, rates = event.rate or 0.0, event.optimizer.rates
         sums, judged = iter(readings["unmoved, pushed, gradient"]), {}
         for source, known in readings.about["half weights"]:
             unmoved, pushed, gradient = islice(sums, 3)
@@ -145,7 +142,7 @@ class SwallowedUpdate(Check):
         at_rest = [known for known in judged if known.is_stuck]
         worst = max(at_rest, key=lambda known: (not known.has_converged, known.share), default=None)
         if worst is None or (weight := judged[worst]) is None:
-            history.stuck, self._too_short = None, False
+            history.stuck, self._too_short, self._warming_up = None, False, False
             self._observed = self._partly_stuck(event, judged)
             while judged and history.reported and history.reported_rate < NEAR_PEAK * rate:
                 yield Retraction(history.reported.pop())
@@ -164,16 +161,17 @@ class SwallowedUpdate(Check):
         site = self.run.at_weight(event.site, weight)
         fault = Fault(SWALLOWED_UPDATE.name, stuck.since, "optimizer", site, cause)
         if event.optimizer.is_stock:
-            rates = f" The learning rate was {rate:.2g}; its highest was {history.peak_rate:.2g}."
+            then = f" The learning rate was {rate:.2g}; its highest was {rates.peak:.2g}."
             faded = " Its gradient has faded, as when a model converges." * worst.has_converged
-            self._observed = replace(fault, cause=cause + faded + rates)
+            self._observed = replace(fault, cause=cause + faded + then)
         if stuck.updates < STUCK_UPDATES:
             return
-        history.stuck = None
+        history.stuck, self._warming_up = None, rates.may_be_warming_up
+        near_peak = rate <= stuck.rate >= NEAR_PEAK * rates.peak and not self._warming_up
         if not event.optimizer.is_stock:
             # It may carry over what does not land. Only its operators can tell.
             yield Suspicion()
-        elif rate <= stuck.rate >= NEAR_PEAK * history.peak_rate and not worst.has_converged:
+        elif near_peak and not worst.has_converged:
             fault = replace(fault, operands=[describe(weight)], reached="the weights")
             history.reported += [fault] * all(fault.site != old.site for old in history.reported)
             history.reported_rate = max(history.reported_rate, rate)
@@ -199,6 +197,11 @@ class SwallowedUpdate(Check):
             summary.caveats.append(
                 "Some 16-bit weights have hardly changed. The run is too short to tell whether "
                 f"their updates are rounded away; watch at least {STUCK_UPDATES} updates."
+            )
+        elif self._warming_up and self._observed:
+            summary.caveats.append(
+                "Some 16-bit weights have hardly changed, but the learning rate may still be "
+                "warming up. Watch more steps, to tell whether their updates are rounded away."
             )
 
 
