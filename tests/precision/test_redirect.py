@@ -203,6 +203,7 @@ def test_a_generator_for_the_gpu(redirected):
     x = torch.rand(2, generator=generator, device=generator.device)
     assert x.is_cuda and isinstance(generator, torch.Generator)
     assert torch.equal(x, torch.rand(2, generator=same, device="cuda"))
+    assert b"ampteach" not in pickle.dumps([generator, torch.Generator()])
 
 
 def test_cudas_seed_repeats_its_numbers(redirected):
@@ -221,6 +222,12 @@ def test_ddp_over_nccl(redirected, tmp_path, monkeypatch):
         model(torch.ones(1, device="cuda")).backward()
         assert model.module.bias.grad == 1
         assert model(torch.ones(1)).is_cuda  # DDP moves a batch itself
+        assert model.device == torch.device("cuda", 0)
+        norm = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm(1).cuda(), device_ids=[0])
+        assert norm(torch.tensor([[1.0], [3.0]])).flatten().round().tolist() == [-1, 1]
+        with monkeypatch.context() as two_ranks, pytest.raises(NeedsGpuError, match="several"):
+            two_ranks.setattr(dist, "get_world_size", lambda group: 2)
+            norm.module(torch.ones(2, 1, device="cuda"))
         mesh = init_device_mesh(model.module.bias.device.type, (1,))
         assert dist.get_backend(mesh.get_group()) == "gloo"
     finally:
@@ -232,6 +239,8 @@ def test_ddp_over_nccl(redirected, tmp_path, monkeypatch):
     [
         (lambda: torch.cuda.CUDAGraph(), "a CUDA graph"),
         (lambda: torch.cuda.cudart(), "torch.cuda.cudart"),
+        (lambda: nn.parallel.scatter(torch.ones(1), [0]), "torch.nn.parallel.scatter"),
+        (lambda: torch.mm(*torch.ones(2, 1, 1).cuda().half(), torch.float32), "the operator"),
     ],
 )
 def test_what_cannot_be_emulated_gets_one_line(call, what, redirected):
@@ -305,6 +314,31 @@ def test_a_script_that_uses_the_accelerator_alone(redirected):
     assert isinstance(torch.accelerator.current_stream(), torch.Stream)
 
 
+@pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
+def test_a_capturable_optimizer_steps(redirected):
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    weight.backward()
+    torch.optim.Adam([weight], 0.5, capturable=True).step()
+    assert weight.item() == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_can_call_what_is_replaced(redirected):
+    def square(x):
+        with torch.autocast("cuda", enabled=False):
+            return x @ x, torch.is_autocast_enabled()
+
+    assert torch.jit.script(square)(torch.full((1, 1), 3.0, device="cuda")) == (9, False)
+
+
+def test_transformers_asks_again_whether_there_is_a_gpu():
+    is_available = pytest.importorskip("transformers.utils").is_torch_cuda_available
+    assert not is_available()
+    with emulate_cuda(redirect=True):
+        assert is_available()
+    assert not is_available()
+
+
 def test_a_triton_kernel_gets_one_line(redirected):
     @pytest.importorskip("triton").jit
     def kernel(pointer):
@@ -332,7 +366,8 @@ def state():
     owners += (torch.autograd, torch.cuda.device, torch.cuda.CUDAGraph, threading.Thread, dist)
     attributes = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
     modes = torch.overrides._get_current_function_mode_stack()
-    return attributes, modes, torch.get_autocast_dtype("cpu"), list(warnings.filters)
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return attributes, modes, autocast, list(warnings.filters)
 
 
 def test_it_nests_and_leaves_no_trace_after_an_error():
@@ -343,6 +378,8 @@ def test_it_nests_and_leaves_no_trace_after_an_error():
         with emulate_cuda(redirect=True), emulate_cuda():
             assert is_available()
         assert torch.ones(1).cuda() == 1
+        torch.set_default_device("cuda")
+        torch.set_autocast_enabled("cuda", True)
         raise KeyboardInterrupt
     assert state() == before and not is_available() and not torch.ones(1).is_cuda
 

@@ -69,6 +69,11 @@ MORE_CALLS = [
     ("h[None].to_sparse_csr().cuda().to_dense()", "cuda", None),
     ("torch.vmap(lambda x: torch.ones((), device=x.device))(g) + 0", "cuda", None),
     ("copy.deepcopy(g)", "cuda", None),
+    ("h.new_tensor(g)", "cpu", None),
+    ("g.new_tensor(h)", "cuda", None),
+    ("torch.from_numpy(g.numpy(force=True))", "cpu", None),
+    ("torch.autograd.grad((w := h.clone().requires_grad_()).cuda() @ g, w)[0]", "cpu", None),
+    ("torch.autograd.grad((w := g.clone().requires_grad_()).cpu() @ h, w)[0]", "cuda", None),
 ]
 
 
@@ -137,7 +142,7 @@ def test_what_torch_makes_beside_a_gpu_tensor_is_on_the_gpu(redirected):
     weight = model.weight_ih_l0
     sample = torch.distributions.Normal(output, 1).sample()
     assert all(t.is_cuda for t in (norm, weight.grad, optimizer.state[weight]["exp_avg"], sample))
-    assert lengths.is_cpu and packed.batch_sizes.is_cpu
+    assert lengths.is_cpu and packed.batch_sizes.is_cpu and packed.is_cuda
 
 
 def test_gradients_are_on_the_gpu_in_hooks_and_custom_functions(redirected):

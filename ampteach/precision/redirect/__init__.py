@@ -14,6 +14,8 @@ import torch
 from ampteach.precision.redirect import (
     amp,
     attention,
+    autocast,
+    caches,
     files,
     generators,
     hub_kernels,
@@ -30,8 +32,8 @@ __all__ = ["is_redirected", "redirected"]
 
 # `unsupported` refuses whatever the parts before it have not replaced.
 _PARTS = (
-    *(amp, attention, files, generators, hub_kernels, processes, queries, streams),
-    *(tensor_types, tensors, unsupported),
+    *(amp, attention, autocast, caches, files, generators, hub_kernels, processes, queries),
+    *(streams, tensor_types, tensors, unsupported),
 )
 
 

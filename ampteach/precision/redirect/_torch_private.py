@@ -1,16 +1,25 @@
 """Every private torch interface that the redirection uses. Each pair is an owner and a name."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.jit import _builtins
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device as defaults
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_map_only
 
 CUDA_STARTS = [
     (owner, "_lazy_init") for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random)
+]
+# These go to the driver without that start, or assert that a tensor is on a real GPU.
+CUDA_CALLS = [
+    (torch.cuda.memory, "_record_memory_history"),
+    *((torch.nn.parallel, name) for name in ("data_parallel", "scatter", "gather", "replicate")),
 ]
 BACKWARD_PASS = torch.autograd, "_engine_run_backward"
 CUSTOM_BACKWARDS = [
@@ -19,6 +28,13 @@ CUSTOM_BACKWARDS = [
     if name in vars(BackwardCFunction)
 ]
 CUSTOM_FWD_CAST = torch.amp.autocast_mode, "_cast"
+CHECKPOINT_AUTOCAST = checkpoint, "_get_autocast_kwargs"
+CAPTURABLE_DEVICES = [
+    (module, "_get_capturable_supported_devices")
+    for name, module in list(sys.modules.items())
+    if name.startswith("torch.optim.") and hasattr(module, "_get_capturable_supported_devices")
+]
+SYNC_BATCH_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 DEFAULT_DEVICE = defaults.DeviceContext, "__init__"
 STORAGE_CUDA = torch.storage._StorageBase, "cuda"
 STORAGE_CPU = torch.storage._StorageBase, "cpu"
@@ -34,6 +50,18 @@ def forget_deserializer(deserializer: Callable[..., Any]) -> None:
     """The way back from `torch.serialization.register_package`."""
     registry = torch.serialization._package_registry
     registry[:] = [entry for entry in registry if entry[2] is not deserializer]
+
+
+@contextmanager
+def scripted_like(original: object, replacement: object) -> Iterator[None]:
+    """TorchScript knows torch's functions by their identity, and would compile our wrappers."""
+    table = _builtins._get_builtin_table()
+    if id(original) in table:
+        table[id(replacement)] = table[id(original)]
+    try:
+        yield
+    finally:
+        table.pop(id(replacement), None)
 
 
 def default_device_for(func: Any) -> torch.device | None:

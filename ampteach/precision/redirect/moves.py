@@ -140,6 +140,26 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     return result
 
 
+def _new_tensor(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+    """The result is beside `self`, wherever the data is."""
+    if kwargs.get("device") is None:
+        kwargs = kwargs | {"device": gpu.twin if (gpu := gpu_of(args[0])) else args[0].device}
+    return with_device(func, args, kwargs)
+
+
+def _numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    array = func(*args, **kwargs)
+    return array.copy(order="K") if kwargs.get("force") and gpu_of(args[0]) else array
+
+
+def _grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Each gradient is where its input is."""
+    gradients = func(*args, **kwargs)
+    for gradient, source in zip(gradients, args[1], strict=True):
+        places.mark(gradient, places.first_gpu_in([source]), unless_in=kwargs.values())
+    return gradients
+
+
 def _lengths_stay_on_the_host(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = func(*args, **kwargs)
     places.follow(result[0], args, kwargs)
@@ -152,6 +172,9 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.cpu: _cpu,
     Tensor.pin_memory: _pin_memory,
     Tensor.type_as: _type_as,
+    Tensor.new_tensor: _new_tensor,
+    Tensor.numpy: _numpy,
+    torch.autograd.grad: _grad,
     private.PARSE_TO: _parse_to,
     torch.device: _device,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_data),

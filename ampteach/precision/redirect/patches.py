@@ -4,11 +4,13 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Self
 from unittest import mock
 
 import torch
+
+from ampteach.precision.redirect import _torch_private as private
 
 _DEVICE_MODULES = [
     f"torch.{package}{part}"
@@ -17,6 +19,8 @@ _DEVICE_MODULES = [
 ]
 # The last chooses between a layer's compiled CUDA kernel and its version in torch's operators.
 _TOLD_THE_TRUTH = ("torch.", "ampteach.", "triton.", "transformers.integrations.hub_kernels.")
+# These parts of torch only test a tensor's device, or pass the answer on to the script.
+_TOLD_OF_THE_GPU = ("torch.nn.modules.batchnorm.", "torch.nn.utils.rnn.")
 _open: list["Patches"] = []
 
 
@@ -45,12 +49,18 @@ def always(answer: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
 
-def sees_a_gpu() -> bool:
-    """Whether our caller's caller is to be told so. torch itself must know that there is none."""
-    frame = sys._getframe(2)
+def is_told_the_truth(frame: FrameType) -> bool:
+    """torch itself must know that there is no GPU."""
+    module = f"{frame.f_globals.get('__name__')}."
+    return module.startswith(_TOLD_THE_TRUTH) and not module.startswith(_TOLD_OF_THE_GPU)
+
+
+def sees_a_gpu(depth: int = 1) -> bool:
+    """Whether the code that is `depth` calls above our caller is to be told that there is one."""
+    frame = sys._getframe(depth + 1)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # it only passes a call on
         frame = frame.f_back
-    return is_redirected() and not f"{frame.f_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
+    return is_redirected() and not is_told_the_truth(frame)
 
 
 class Patches(ExitStack):
@@ -65,8 +75,8 @@ class Patches(ExitStack):
         self.callback(_open.remove, self)
         return self
 
-    def replace(self, owner: object, name: str, value: object) -> None:
-        self.enter_context(mock.patch.object(owner, name, value))
+    def replace(self, owner: object, name: str, value: object, create: bool = False) -> None:
+        self.enter_context(mock.patch.object(owner, name, value, create=create))
         self.replaced.append((owner, name))
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -79,6 +89,7 @@ class Patches(ExitStack):
                 return around(original, *args, **kwargs)
             return original(*args, **kwargs)
 
+        self.enter_context(private.scripted_like(original, wrapper))
         self.replace(owner, name, wrapper)
 
     def pretend(self, owner: object, name: str, answer: Callable[..., Any]) -> None:

@@ -32,9 +32,8 @@ class Gpu:
 
 
 class Current:
-    """What `torch.cuda.set_device` has chosen. Every index is valid, so each rank can have one."""
-
-    index = 0
+    index = 0  # from `torch.cuda.set_device`. Every index is valid, so each rank can have one
+    in_use = False  # whether a tensor has been put on a GPU
 
 
 _by_twin: dict[int, Gpu] = {}
@@ -74,6 +73,7 @@ def gpu_of_storage(storage: torch.UntypedStorage) -> Gpu | None:
 
 def mark_storage(storage: torch.UntypedStorage, gpu: Gpu) -> None:
     setattr(storage, _MARK, gpu)
+    Current.in_use = True
 
 
 def mark(values: Any, gpu: Gpu | None, unless_in: Any = ()) -> None:
@@ -85,7 +85,7 @@ def mark(values: Any, gpu: Gpu | None, unless_in: Any = ()) -> None:
         for tensor in tensors_in((values,)):
             storage = _storage(tensor)
             if storage is not None and not any(storage is other for other in taken):
-                setattr(storage, _MARK, gpu)
+                mark_storage(storage, gpu)
 
 
 def follow(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

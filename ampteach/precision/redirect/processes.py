@@ -9,17 +9,27 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ampteach.precision.redirect import _torch_private as private
 from ampteach.precision.redirect import places
-from ampteach.precision.redirect.patches import Patches, to_cpu
+from ampteach.precision.redirect.patches import Patches, always, sees_a_gpu, to_cpu
 
 
 def install(patches: Patches) -> None:
     patches.wrap(DataParallel, "__init__", _on_one_gpu)
     patches.wrap(DataParallel, "forward", _with_inputs_moved)
     if dist.is_available():
+        device = property(_get_device, lambda ddp, value: vars(ddp).update(device=value))
+        patches.replace(DistributedDataParallel, "device", device, create=True)
+        patches.wrap(*private.SYNC_BATCH_NORM_CHECK, always(None))  # on one rank it needs no GPU
         patches.wrap(DistributedDataParallel, "forward", _with_inputs_moved)
         patches.wrap(dist, "init_process_group", _over_gloo)
         patches.wrap(DeviceMesh, "__init__", _mesh_of_cpus)
         patches.wrap(DistributedDataParallel, "__init__", _on_no_gpu)
+
+
+def _get_device(ddp: Any) -> Any:
+    if "device" not in vars(ddp):
+        raise AttributeError("device")
+    gpu = places.gpu_named(device := vars(ddp)["device"])
+    return gpu.device if gpu and sees_a_gpu() else device
 
 
 def _over_gloo(init: Callable[..., None], backend: Any = None, *args: Any, **kwargs: Any) -> None:

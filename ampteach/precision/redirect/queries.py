@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ampteach.precision.redirect import _torch_private as private
 from ampteach.precision.redirect import places
 from ampteach.precision.redirect.patches import Patches, always
 
@@ -113,6 +114,8 @@ def install(patches: Patches) -> None:
     patches.replace(torch.accelerator, "device_index", _OnDevice)
     patches.pretend(torch.backends.cuda, "is_built", always(True))
     patches.pretend(torch, "get_device_module", _device_module(torch.get_device_module))
+    for owner, name in private.CAPTURABLE_DEVICES:  # an optimizer's `capturable=True`
+        patches.wrap(owner, name, lambda devices, *args, **kw: [*devices(*args, **kw), "cpu"])
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.wrap(torch.cuda.nvtx, name, always(None))
     for name in ("start", "stop"):

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ampteach.precision.redirect import _torch_private as private
-from ampteach.precision.redirect import attention, moves, places
+from ampteach.precision.redirect import attention, autocast, generators, moves, places
 from ampteach.precision.redirect.moves import Args, Handler, Kwargs
 from ampteach.precision.redirect.patches import Patches, always, is_redirected, sees_a_gpu
 from ampteach.precision.redirect.places import Gpu, gpu_of
+from ampteach.precision.redirect.unsupported import explain_missing_kernel
 
 # Autograd makes gradients out of the mode's sight. They are taken to be where the loss is.
 _gpu_of_loss: ContextVar[Gpu | None] = ContextVar("gpu_of_loss", default=None)
@@ -65,6 +66,7 @@ def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
 _HANDLERS: dict[Any, Handler] = {
     **moves.HANDLERS,
     **attention.HANDLERS,
+    **generators.HANDLERS,
     _getter("device"): _device,
     _getter("is_cuda"): _question(always(True)),
     _getter("is_cpu"): _question(always(False)),
@@ -87,25 +89,28 @@ class _OnTheCpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _PLAIN or not is_redirected():
             return func(*args, **kwargs)
-        if handler := _HANDLERS.get(func):
-            return handler(func, args, kwargs)
-        if "device" in kwargs or "pin_memory" in kwargs or private.default_device_for(func):
-            return moves.with_device(func, args, kwargs)
-        result = func(*args, **kwargs)
+        if setting := autocast.setting_for(args, kwargs):
+            with autocast.switched_to(setting):
+                return self.__torch_function__(func, types, args, kwargs)
+        try:
+            if handler := _HANDLERS.get(func):
+                return handler(func, args, kwargs)
+            if "device" in kwargs or "pin_memory" in kwargs or private.default_device_for(func):
+                return moves.with_device(func, args, kwargs)
+            result = func(*args, **kwargs)
+        except NotImplementedError as error:
+            if places.first_gpu_in(args):
+                explain_missing_kernel(error)
+            raise
         places.follow(result, args, kwargs)
         return result
 
 
 @contextmanager
 def in_this_thread() -> Iterator[None]:
-    """Modes, and autocast's default dtype, belong to a thread."""
-    default = torch.get_autocast_dtype("cpu")
-    torch.set_autocast_dtype("cpu", torch.float16)
-    try:
-        with _OnTheCpu():
-            yield
-    finally:
-        torch.set_autocast_dtype("cpu", default)
+    """Modes and autocast belong to a thread."""
+    with autocast.in_this_thread(), _OnTheCpu():
+        yield
 
 
 def install(patches: Patches) -> None:
@@ -117,7 +122,14 @@ def install(patches: Patches) -> None:
     patches.wrap(threading.Thread, "start", _start)
     patches.wrap(*private.DEFAULT_DEVICE, _set_default_device)
     default_device = torch.get_default_device
+    patches.callback(_leave_the_gpu)
     patches.pretend(torch, "get_default_device", lambda: _for_the_script(default_device()))
+
+
+def _leave_the_gpu() -> None:
+    places.Current.in_use = False
+    if places.gpu_named(private.default_device_for(torch.empty)):
+        torch.set_default_device(None)
 
 
 def _backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
