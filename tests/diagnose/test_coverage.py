@@ -58,3 +58,13 @@ def test_a_cast_for_a_checkpoint_is_no_arithmetic(level):
 def test_autocast_and_16_bit_weights_both_count(level):
     assert train(level).startswith("No finding")
     assert train(level, weights=torch.bfloat16, enabled=False).startswith("No finding")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is nothing to redirect")
+@pytest.mark.parametrize("named", ["cpu", "cuda"])
+def test_autocast_counts_only_for_the_emulated_device_that_the_model_is_on(named, level):
+    with ampteach.emulate_cuda(redirect=True), ampteach.watch(level=level) as watcher:
+        model = torch.nn.Linear(4, 4).cuda()
+        with torch.autocast(named, torch.bfloat16):
+            model(torch.ones(4, device="cuda"))
+    assert str(watcher.report()).startswith("No finding" if named == "cuda" else "No 16-bit")

@@ -35,10 +35,9 @@ class GradientHistory:
         """So that `written` can tell. The graph gives the weights of an optimizer yet unseen."""
         nodes = nodes_behind(tensors_in(losses))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-        held = [p for record in self.run.optimizers.values() for p in record.parameters()]
         self._weights = [
             (p, None, 0) if (g := p.grad) is None else (p, weakref.ref(g), private.version(g))
-            for p in {id(p): p for p in leaves + held if p.is_leaf}.values()
+            for p in {id(p): p for p in leaves + self.run.optimized() if p.is_leaf}.values()
         ]
 
     def written(self) -> list[Tensor]:
@@ -55,8 +54,7 @@ class GradientHistory:
         recent = (seen for seen in self._unscaled.values() if len(seen.norms) < MOST_PASSES)
         alive = [(g, seen) for seen in recent if (g := seen.gradient()) is not None]
         if alive:  # DDP keeps a gradient alive that has been set to None, and hands it out again
-            weights = (p for record in self.run.optimizers.values() for p in record.parameters())
-            held = {id(private.local_shard(weight.grad)) for weight in weights}
+            held = {id(private.local_shard(weight.grad)) for weight in self.run.optimized()}
             alive = [(g, seen) for g, seen in alive if id(g) in held]
         norms = self.run.meter.norms([gradient for gradient, _ in alive])
         for position, (_, seen) in enumerate(alive):

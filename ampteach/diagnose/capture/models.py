@@ -67,9 +67,7 @@ class ModelHooks:
             return None
 
         mode = {"grad_enabled": torch.is_grad_enabled(), "training": module.training}
-        autocast = {
-            d: torch.get_autocast_dtype(d) for d in DEVICE_TYPES if torch.is_autocast_enabled(d)
-        }
+        autocast = self._see_autocast()  # a compiled block is not seen entered
         facts = {"model": module, "args": args, "kwargs": kwargs, "autocast": autocast}
         self.session.observe(partial(self._forward, module, facts | mode))
         self._pass.training = mode["grad_enabled"]
@@ -99,9 +97,6 @@ class ModelHooks:
 
     def _forward(self, model: nn.Module, facts: dict[str, Any]) -> Event:
         event = new_event(self.run, events.Forward, **facts)
-        for device_type, dtype in event.autocast.items():  # a compiled block is not seen entered
-            if dtype in HALF:
-                self.run.coverage.half_autocast_devices.add(device_type)
         if model not in self._called:
             self._called.add(model)
             self.run.framework = self.run.framework or frameworks.framework()
@@ -129,11 +124,14 @@ class ModelHooks:
     def _before_autocast(self, block: torch.autocast) -> After:
         if self.run.stage is Stage.TRACING and not private.autocast_depth():
             self.session.observe(partial(new_event, self.run, events.AutocastEntered))
-        return partial(self._after_autocast, block.device)
+        self.run.coverage.autocast_devices.add(block.device)
+        return self._after_autocast
 
-    def _after_autocast(self, device_type: str, result: Any) -> None:
-        coverage = self.run.coverage
-        coverage.autocast_devices.add(device_type)
-        on = device_type in DEVICE_TYPES and torch.is_autocast_enabled(device_type)
-        if on and torch.get_autocast_dtype(device_type) in HALF:
-            coverage.half_autocast_devices.add(device_type)
+    def _after_autocast(self, result: Any) -> None:
+        self._see_autocast()
+
+    def _see_autocast(self) -> dict[str, torch.dtype]:
+        """The dtype for each device type on which it is on."""
+        on = {d: torch.get_autocast_dtype(d) for d in DEVICE_TYPES if torch.is_autocast_enabled(d)}
+        self.run.coverage.half_autocast_devices.update(d for d in on if on[d] in HALF)
+        return on

@@ -227,7 +227,7 @@ class Refusals(Check):
         return replace(fault, kind=DTYPE_MISMATCH.name, cause=cause + said, fix=fix, phase=phase)
 
     def _half_gradients(self, fault: Fault) -> Fault | None:
-        weights = (p for record in self.run.optimizers.values() for p in record.parameters())
+        weights = self.run.optimized()
         weight = next((p for p in weights if p.dtype in HALF and p.grad is not None), None)
         if weight is None:
             return None

@@ -23,6 +23,11 @@ def names_of(*packets: Any) -> frozenset[str]:
     return frozenset(_name(packet.__name__) for packet in packets)
 
 
+def names_in(table: str) -> frozenset[str]:
+    """The same for a long table, whose names stand apart by spaces."""
+    return names_of(*(getattr(aten, name) for name in table.split()))
+
+
 PRODUCTS = names_of(
     aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution
 )
@@ -30,10 +35,10 @@ PRODUCTS = names_of(
 _UNREADABLE = ("empty", "new_empty", "resize", "set", "record_stream", "_unsafe_view", "_amp_")
 _COLLECTIVE = ("c10d", "fsdp", "symm_mem")
 # These only move or shrink values, so a non-finite result needs a non-finite input.
-_MOVES = """relu threshold_backward clone cat stack embedding index index_select gather neg tanh
-    sigmoid gelu silu hardtanh max_pool2d_with_indices zeros zeros_like ones ones_like new_zeros
-    new_ones rand randn bernoulli uniform normal select_backward slice_backward repeat flip"""
-_HARMLESS = set(_MOVES.split())
+_HARMLESS = names_in("""relu threshold_backward clone cat stack embedding index index_select gather
+    neg tanh sigmoid gelu silu hardtanh max_pool2d_with_indices zeros zeros_like ones ones_like
+    new_zeros new_ones rand randn bernoulli uniform normal select_backward slice_backward repeat
+    flip""")
 # These only make room, or tell of a tensor without computing with it.
 _IDLE = ("empty", "new_empty", "resize", "set_", "record_stream", "_unsafe_view", "_local_scalar")
 # These pass on a workspace whose layout depends on the dtype, or belong to the loss scaler.

@@ -72,6 +72,15 @@ class Run:
         """The updates attempted before then. Where nothing is trained, the passes of a model."""
         return when.step if self.trains else when.forward_passes
 
+    def optimized(self) -> list[Tensor]:
+        """The parameters that the optimizers hold."""
+        return [p for record in self.optimizers.values() for p in record.parameters()]
+
+    def gradients(self) -> list[Tensor]:
+        """Of those, or of the models' parameters while no optimizer is known."""
+        weights = self.optimized() or [p for _, p in self.named_parameters()]
+        return [gradient for p in weights if (gradient := p.grad) is not None]
+
     def named_parameters(
         self, model: nn.Module | None = None
     ) -> Iterator[tuple[str, nn.Parameter]]:

@@ -33,7 +33,7 @@ class LeftOut(Check):
     def measure(self, event: StepEnd) -> None:
         if not event.close:
             return
-        held = {id(p) for record in self.run.optimizers.values() for p in record.parameters()}
+        held = set(map(id, self.run.optimized()))
         before, self._checksums = self._checksums, {}
         for model in [module for module, name in self.run.locator.names.items() if not name]:
             if found := self._most_of(model, held):

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
 from torch.amp import GradScaler
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
@@ -63,10 +62,6 @@ class LostUpdates(Check):
         self._finite_loss = True  # of the latest pass
         self._has_gradient = False  # after that pass, as far as that was measured
 
-    def _gradients(self) -> list[Tensor]:
-        weights = [p for record in self.run.optimizers.values() for p in record.parameters()]
-        return all_local(p.grad for p in weights or [p for _, p in self.run.named_parameters()])
-
     def _is_alert(self, event: Event) -> bool:
         return event.close or event.when.backward_passes < self._alert_until
 
@@ -74,7 +69,9 @@ class LostUpdates(Check):
     def measure(self, event: BackwardDone) -> None:
         overdue = event.when.micro_batch >= self._usual > 0
         if overdue or self._is_alert(event):
-            event.readings.add("raw gradients", self.run.meter.norms(self._gradients()))
+            event.readings.add(
+                "raw gradients", self.run.meter.norms(all_local(self.run.gradients()))
+            )
 
     @at_once(Update)
     def measure_again(self, event: Update) -> None:
@@ -102,7 +99,7 @@ class LostUpdates(Check):
         if self._bad:
             self._spoiled, self._alert_until = self._passes, self._later()
             if self.run.stage is Stage.TRACING:
-                self._origin = self.run.origin(self._gradients())
+                self._origin = self.run.origin(all_local(self.run.gradients()))
 
     def _later(self) -> int:
         return self.run.now.backward_passes + ALERT_PASSES

@@ -10,6 +10,7 @@ from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Event, Forward, StepEnd
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import HALF
+from ampteach.precision.redirect.places import gpu_of
 
 
 class SixteenBits(Check):
@@ -30,7 +31,12 @@ class SixteenBits(Check):
             return
         weights: list[Tensor] = [p for _, p in run.named_parameters(model)]
         if model is None:
-            weights += [p for record in run.optimizers.values() for p in record.parameters()]
+            weights += run.optimized()
         coverage.saw_half = any(
-            p.dtype in dtypes or p.device.type in coverage.half_autocast_devices for p in weights
+            p.dtype in dtypes or _device_type(p) in coverage.half_autocast_devices for p in weights
         )
+
+
+def _device_type(weight: Tensor) -> str:
+    """As the script sees it, which may be on an emulated GPU."""
+    return "cuda" if gpu_of(weight) else weight.device.type

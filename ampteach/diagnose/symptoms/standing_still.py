@@ -82,8 +82,7 @@ class StandingStill(Check):
         return bool(self._first) and not self._any_moved and self._full_updates < UPDATES
 
     def _parameters(self) -> dict[int, tuple[Tensor, str | None]]:
-        records = self.run.optimizers.values()
-        unnamed = {id(p): (p, None) for record in records for p in record.parameters()}
+        unnamed = {id(p): (p, None) for p in self.run.optimized()}
         return {**unnamed, **{id(p): (p, name) for name, p in self.run.named_parameters()}}
 
     def _list_weights(self) -> None:

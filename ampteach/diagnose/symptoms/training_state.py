@@ -93,8 +93,7 @@ class TrainingState(Check):
 
     def sum_up(self, summary: Summary) -> None:
         run, records = self.run, list(self.run.optimizers.values())
-        tensors = [weight for _, weight in run.named_weights()]
-        tensors += [weight for record in records for weight in record.weights()]
+        tensors = all_local([*(p for _, p in run.named_parameters()), *run.optimized()])
         weights = read_norms(list({id(tensor): tensor for tensor in tensors}.values()))
         state = read_norms([tensor for record in records for tensor in record.state()])
         self._meter.send().read()

@@ -69,23 +69,17 @@ class UnusedPasses(Check):
         for node in nodes:
             node.register_prehook(reached)
 
-    def _has_gradients(self) -> bool:
-        weights = [p for record in self.run.optimizers.values() for p in record.parameters()]
-        return any(
-            p.grad is not None for p in weights or dict(self.run.named_parameters()).values()
-        )
-
     @at_once(Backward)
     def see_cleared(self, event: Backward) -> None:
         passes = self._backward
         passes.total += 1
-        if self._pending and not event.trial and not self._has_gradients():
+        if self._pending and not event.trial and not self.run.gradients():
             passes.unused += 1
             passes.first = passes.first or event.fault(LOST_UPDATES.name, may_be_precision=False)
 
     @at_once(BackwardDone)
     def see_gradients(self, event: BackwardDone) -> None:
-        self._pending = self._has_gradients()
+        self._pending = bool(self.run.gradients())
 
     @at_once(StepEnd)
     def see_update(self, event: StepEnd) -> None:

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.events import Arrival, Birth, Comeback, Worsening
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.operators import PRODUCTS
+from ampteach.diagnose.core.questions import Arrival, Birth, Comeback, Worsening
 from ampteach.diagnose.core.tensors import extent, finite, readable
 
 _NEGATIVE_INF, _INF, _NAN = range(1, 4)

@@ -22,7 +22,7 @@ from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import Shipment
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import Summary
-from ampteach.diagnose.core.tensors import all_finite
+from ampteach.diagnose.core.tensors import all_finite, all_local
 from ampteach.diagnose.experiment.rerun.blank import beats_blank_model
 from ampteach.diagnose.report.data import Finding
 from ampteach.diagnose.report.ledger import Ledger
@@ -113,8 +113,7 @@ class Session:
         if kind not in _PASSING:
             self.tracer.flush()
         if run.stage is Stage.DAMAGED and kind in (events.Forward, events.StepEnd):
-            weights = [w for record in run.optimizers.values() for w in record.weights()]
-            weights += [weight for _, weight in run.named_weights()]
+            weights = all_local([*run.optimized(), *(p for _, p in run.named_parameters())])
             event.readings.add("recovery", run.meter.norms(weights))
         for handle in self._by_role["at_once", kind]:
             handle(event)

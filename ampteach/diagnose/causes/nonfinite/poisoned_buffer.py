@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Arrival, End, Event, ModelFound, StepEnd
+from ampteach.diagnose.core.events import End, Event, ModelFound, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.questions import Arrival
 from ampteach.diagnose.core.readings import read_norms
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import USABLE, Summary

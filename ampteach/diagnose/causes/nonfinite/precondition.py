@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, at_once, explains
-from ampteach.diagnose.core.events import Birth, End, Worsening
+from ampteach.diagnose.core.events import End
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.questions import Birth, Worsening
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import HALF
 

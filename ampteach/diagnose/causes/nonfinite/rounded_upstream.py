@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.check import Check, explains
-from ampteach.diagnose.core.events import Birth
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.questions import Birth
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, finite

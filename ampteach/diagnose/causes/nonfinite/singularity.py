@@ -1,8 +1,8 @@
 """An operator, or its derivative, at a point where it is undefined."""
 
 from ampteach.diagnose.core.check import Check, explains
-from ampteach.diagnose.core.events import Birth, Worsening
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.questions import Birth, Worsening
 
 SINGULARITY = Kind(
     "singularity",

@@ -18,7 +18,7 @@ from ampteach.diagnose.core.operators import Operator, aten, names_of
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tape import storage_id
-from ampteach.diagnose.core.tensors import HALF, describe, tensors_in
+from ampteach.diagnose.core.tensors import HALF, all_local, describe, tensors_in
 from ampteach.diagnose.experiment.rerun import causes
 from ampteach.diagnose.experiment.rerun.lanes import ELEMENTWISE, Key, Lanes, Member, Track
 
@@ -177,7 +177,7 @@ class SwallowedSum(Check):
     def _fault(self, call: Call, track: Track, result: Tensor) -> Fault:
         dtype, run, passes = result.dtype, self.run, min(track.streak, PASSES)
         run.coverage.saw_half = True  # also if a cast is all that there was
-        trained = (weight for record in run.optimizers.values() for weight in record.weights())
+        trained = all_local(run.optimized())
         weight = next((w for w in trained if storage_id(w) == storage_id(result)), None)
         fix, what = None, "this sum"
         phase = "forward" if call.site.module is not None or result.requires_grad else "loop"

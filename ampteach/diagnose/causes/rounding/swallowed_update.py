@@ -2,8 +2,8 @@
 
 A sample of each weight is compared with what it was up to 8 updates before. Every schedule has
 learning rates too low for 16 bits, at its start or its end. So this is a finding only near the
-highest learning rate, and otherwise an observation. Without a scheduler, the first stair of a warm-up
-by epochs looks like a constant rate, so the finding is withdrawn if the weights move at a far
+highest learning rate, and otherwise an observation. Without a scheduler, the first stair of a warm-
+up by epochs looks like a constant rate, so the finding is withdrawn if the weights move at a far
 higher one. A model that converges comes to rest as well. So it is also an observation for a weight
 that did move, and whose gradient has faded since.
 

@@ -101,9 +101,8 @@ class Follower:
         for gradient in gradients:
             if not self._is_odd(self.marks.get(gradient)):
                 self.marks.set(gradient, power)
-        for record in self.run.optimizers.values():  # also when they are used detached
-            for weight in record.weights():
-                self.marks.set(weight, self.marks.get(weight) or PLAIN)
+        for weight in all_local(self.run.optimized()):  # also when they are used detached
+            self.marks.set(weight, self.marks.get(weight) or PLAIN)
         self.scaled_gradients |= bool(power and power.exponent)
 
     def _seed(self, losses: tuple[Tensor, ...], seeds: tuple[Tensor, ...], site: Site) -> Power:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.operators import aten, names_of
+from ampteach.diagnose.core.operators import aten, names_in, names_of
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import local
 
@@ -51,7 +51,7 @@ class Term(NamedTuple):
 DEGREES: dict[str, float] = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2, "sign": 0}
 _LINEAR = """sum mean linalg_vector_norm norm std abs neg relu amax amin max min median clone
     _to_copy index index_select gather nan_to_num repeat flip"""
-DEGREES |= dict.fromkeys(_LINEAR.split(), 1)
+DEGREES |= dict.fromkeys(names_in(_LINEAR), 1)
 PRODUCTS = names_of(aten.mul, aten.mm, aten.bmm, aten.mv, aten.dot)
 SUMS = names_of(aten.add, aten.sub, aten.rsub)
 JOINS = names_of(aten.cat, aten.stack, aten.index_put, aten.masked_fill)
