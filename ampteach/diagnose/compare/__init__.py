@@ -73,7 +73,7 @@ def compare(
         error=outcome.output_error(reference) if judge.finite else math.nan,
         errors={f"output{path}": error for path, error in errors.items() if judge.finite},
         mismatches={f"output{path}": share for path, share in shares.items()},
-        flip=whole.flip if judge.same_decisions else None,
+        flip=whole.flip if judge.has_parted else None,
         layers=_layers(
             model, whole, aligned, outcome.gradient_norms(reference) if measured else {}
         ),

@@ -42,11 +42,11 @@ class Judge:
         self._unexplained = self.error > max(self.limit, factor * seen.final_error)
         ids_differ = any(outcome.errors(reference, floats=False).values())
         may_have_parted = seen.before_flip is not None and self.error > self.limit
-        self.same_decisions = ids_differ or may_have_parted
+        self.has_parted = ids_differ or may_have_parted  # some decision differs from fp32's
         # Where the shadows lose track, nothing tells how much of the error rounding explains.
         followed = not (outcome.converted or seen.shadows.unfollowed)
         self.other_path = ids_differ or (self._unexplained and (followed or may_have_parted))
-        self._to_cure = self._without_flips(outcome, seen) if self.same_decisions else self.error
+        self._to_cure = self._without_flips(outcome, seen) if self.has_parted else self.error
         self.cure: Cure | None = None
         self.fixed: Outcome | None = None  # the pass with that cure
         self._guilty: list[Suspect] = []
@@ -80,7 +80,7 @@ class Judge:
             # An error can cross between modules in fp32, where no rounding at the door shows it.
             self.trial.in_16_bits(observer := Shadowed(blame=True))
             self._suspects = [s for s in observer.suspects.values() if not s.backward]
-        if error > self.limit or not self.same_decisions:
+        if error > self.limit or not self.has_parted:
             self._search(error)
         if self.trial.gradients and not (self._guilty or self._unexplained):
             self._suspects, self._backward = suspects, True
@@ -116,7 +116,7 @@ class Judge:
     def _score(self, fix: str) -> float:
         if self._backward:
             return self._worst_gradient(self.trial.in_16_bits(Pass(), fix))
-        if not self.same_decisions:
+        if not self.has_parted:
             return self.trial.in_16_bits(Pass(), fix).forward_error(self.reference)
         return self._without_flips(self.trial.in_16_bits(seen := Shadowed(), fix), seen)
 
@@ -235,7 +235,7 @@ class Judge:
         left = f"the output {told(fixed.output_error(self.reference))}"
         if self._backward:
             left = f"the gradient {told(fixed.gradient_error(self.reference))}"
-        elif self.same_decisions:
+        elif self.has_parted:
             left = f"the output {told(cure.score)}, if both runs take the same decisions"
         need = " Each of them is needed." if cure.smallest else " Fewer may be enough."
         return f"When {what} in fp32, {left}.{need if count > 1 else ''}"

@@ -5,8 +5,8 @@ each module a correct input, so that the error of its output is its own. Where t
 the witness runs the module's operators again to find the line.
 """
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -55,10 +55,10 @@ class Suspect:
     backward: bool
     kind: str
     cause: str
-    site: Site
-    op: str | None
-    operands: list[str]
-    feeders: tuple[str, ...]  # the modules that handed it rounded values, if those are to blame
+    site: Site = field(default_factory=Site)
+    op: str | None = None
+    operands: list[str] = field(default_factory=list)
+    feeders: tuple[str, ...] = ()  # the modules that gave it rounded values, if those are to blame
 
 
 @dataclass
@@ -76,11 +76,8 @@ class Shadowed(Pass):
     def __init__(self, blame: bool = False) -> None:
         super().__init__()
         self.blame = blame
-        self.shadows, self.tape, self.locator = (
-            Shadows(Indices.USED),
-            Tape(_MOST_CALLS, _MOST_BYTES),
-            Locator(),
-        )
+        self.shadows, self.locator = Shadows(Indices.USED), Locator()
+        self.tape = Tape(_MOST_CALLS, _MOST_BYTES)
         self.errors: dict[str | None, Errors] = {}  # in the order of the first returns
         self.suspects: dict[tuple[str | None, bool], Suspect] = {}
         self.narrow_dtypes: set[torch.dtype] = set()
@@ -92,7 +89,7 @@ class Shadowed(Pass):
         self.miscast: tuple[float, Site] | None = None  # the first cast to integers that differs
         self.score_error = 0.0  # the worst among the scores of the choices that flipped
         self._choices: Counter[str] = Counter()
-        self._entered: dict[str | None, Errors] = {}
+        self._entered: dict[str | None, Errors] = defaultdict(Errors)
         self._frames = [_Frame(OUTSIDE)]
         self._makers: WeakKeyDictionary[UntypedStorage, str | None] = WeakKeyDictionary()
         self._state: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
@@ -102,10 +99,8 @@ class Shadowed(Pass):
     def attach(self, trial: Trial, unrounded: dict[str, Tensor]) -> None:
         self.limit, self.masks, model = ORDINARY[trial.dtype], trial.masks, trial.model
         self.locator.adopt(model)
-        for what, named in (
-            ("weight", model.named_parameters()),
-            ("buffer", model.named_buffers()),
-        ):
+        state = {"weight": model.named_parameters(), "buffer": model.named_buffers()}
+        for what, named in state.items():
             for name, tensor in named:
                 if holds_numbers(tensor):
                     self._state[tensor.untyped_storage()] = f"the {what} {name}"
@@ -192,29 +187,22 @@ class Shadowed(Pass):
             known = self._measured[tensor.untyped_storage()] = view, error
         return known[1]
 
-    def _errors_of(self, name: str | None) -> Errors:
-        return self._entered.setdefault(name, Errors())
-
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         name = self.locator.names[module]
         received = private.unobserved(self.hand_over, self._floats((args, kwargs)))
         self._frames.append(_Frame(name, self.tape.position, received))
-        self._errors_of(name).inherited = max(self._errors_of(name).inherited, received)
+        self._entered[name].inherited = max(self._entered[name].inherited, received)
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
         returned = private.unobserved(self.hand_over, self._floats(result))
         frame = self._frames.pop()
-        errors = self.errors.setdefault(frame.name, self._errors_of(frame.name))
+        errors = self.errors.setdefault(frame.name, self._entered[frame.name])
         errors.output = max(errors.output, returned)
         self._frames[-1].received = max(self._frames[-1].received, returned)
-        self.left(frame, result)
 
     def finish(self, outcome: Outcome) -> None:
         error = private.unobserved(self.hand_over, self._floats(outcome.floats))
         self.final_error = max(error, self._frames[0].received if outcome.is_summary else 0.0)
-
-    def left(self, frame: _Frame, result: Any) -> None:
-        """A module has returned."""
 
     def hand_over(self, tensors: list[Tensor]) -> float:
         """The running module passes these on, to a child or to its caller. Returns their error."""
@@ -235,10 +223,7 @@ class Shadowed(Pass):
                 f"This module's output has an error of {percent(error)}. Its operators "
                 "could not be run again to find the line, as after a write to a buffer or a cache."
             )
-            unplaced = Suspect(
-                name, error, False, "amplified_rounding", cause, Site(), None, [], ()
-            )
-            self.suspects[name, False] = unplaced
+            self.suspects[name, False] = Suspect(name, error, False, "amplified_rounding", cause)
         if testimony is None or testimony.error == 0:
             return
         given = [] if testimony.cure else testimony.given
@@ -247,16 +232,9 @@ class Shadowed(Pass):
         feeders = tuple(dict.fromkeys(m for m in makers if m is not None and m != name))
         words = causes.explain(testimony, self._name_of(given[0]) if given else "its input")
         blamed = words.blamed if words.blamed.site.module == name and not backward else words.parted
+        site, op = blamed.site, causes.operator_name(words.parted)
         self.suspects[name, backward] = Suspect(
-            name,
-            error,
-            backward,
-            words.kind,
-            words.cause,
-            blamed.site,
-            causes.operator_name(words.parted),
-            words.operands,
-            feeders,
+            name, error, backward, words.kind, words.cause, site, op, words.operands, feeders
         )
 
     def _name_of(self, tensor: Tensor) -> str:
@@ -310,7 +288,7 @@ class Aligned(Shadowed):
         fresh = [t for t in tensors if t.untyped_storage() not in self._aligned]
         # What did not fit its dtype on the way in is another module's fault.
         if frame.received <= self.limit:
-            errors = self._errors_of(frame.name)
+            errors = self._entered[frame.name]
             errors.own = max([errors.own or 0.0, *map(self.error, fresh)])
             for tensor in fresh:
                 if self.error(tensor) > self.limit:
@@ -327,7 +305,9 @@ class Aligned(Shadowed):
         self._measured.pop(tensor.untyped_storage(), None)
         self.record(Call(_SEAM, (), {}, tensor, Site()))
 
-    def left(self, frame: _Frame, result: Any) -> None:
+    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        frame = self._frames[-1]
+        super()._leave(module, args, result)
         if private.current_node() is None:
             self.tape.rewind(frame.tape_position)
             for tensor in self._floats(result):
@@ -336,7 +316,7 @@ class Aligned(Shadowed):
     def _charge_gradient(self, name: str | None, gradient: Tensor) -> None:
         if self._spoiled_gradients:
             return
-        error, errors = self.error(gradient), self._errors_of(name)
+        error, errors = self.error(gradient), self._entered[name]
         errors.own_gradient = max(errors.own_gradient or 0.0, error)
         if error > self.limit:
             self.accuse(name, gradient, error, backward=True)

@@ -25,9 +25,9 @@ from ampteach.diagnose.compare.state import Snapshot
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.operators import Operator, operator_of
 from ampteach.diagnose.core.tensors import HALF, holds_numbers, readable, tensors_in
-from ampteach.diagnose.experiment.changes import fp32
 from ampteach.diagnose.experiment.rerun.shadows import call_in_fp32
 from ampteach.errors import UsageError
+from ampteach.fixes import in_fp32
 from ampteach.fixes.fp32.nested import widen
 from ampteach.precision.device import turn_off_tf32
 
@@ -152,7 +152,7 @@ class Trial:
     def _execute(self, mode: Pass, wide: bool) -> Outcome:
         calls = _Calls(self, mode, wide)
         dropout = self.device.type == "cuda" and any(m.training for m in self.model.modules())
-        change = fp32() if wide else torch.autocast(self.device.type, self.dtype, self.autocast)
+        change = in_fp32() if wide else torch.autocast(self.device.type, self.dtype, self.autocast)
         with (
             torch.compiler.set_stance("force_eager"),
             torch.set_grad_enabled(self.gradients),

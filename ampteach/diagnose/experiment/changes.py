@@ -1,8 +1,8 @@
 """The one thing that an experiment changes.
 
-For one call of a model, the change is `fp32()`. For a whole program it is a `Change`, which also
-reaches the weights as they are made or loaded. Both widen with `fixes.in_fp32`, so what was tested
-is what the reader gets.
+For one call of a model, the change is `fixes.in_fp32`. For a whole program it is a `Change`, which
+also reaches the weights as they are made or loaded. It widens with `in_fp32` too, so what was
+tested is what the reader gets.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,11 +21,6 @@ from ampteach.fixes.fp32.nested import HALF, half_dtype_in
 
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _MAY_ASK_FOR_16_BITS = (*_CASTS, "type")
-
-
-def fp32() -> AbstractContextManager[None]:
-    """Nothing in the block is computed in 16 bits, nor in the backward pass of what it computes."""
-    return fp32_block()
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,8 @@ class Change:
                 modes.append(_OtherFormat(self.dtype) if self.dtype in HALF else _Fp32())
             if settings := self._of_autocast():
                 stack.enter_context(_autocast_with(settings))
-            if settings := self._of_scaler():
-                stack.enter_context(_scalers_with(settings))
+            if not self.scaler or self.first_scale is not None:
+                stack.enter_context(wrapped(torch.amp.GradScaler, "__init__", self._build_scaler))
             if modes:
                 stack.enter_context(everywhere(modes))
             yield
@@ -61,10 +56,12 @@ class Change:
             settings[private.AUTOCAST_ENABLED] = False
         return settings
 
-    def _of_scaler(self) -> dict[str, Any]:
-        if not self.scaler:
-            return {private.SCALER_ENABLED: False}
-        return {} if self.first_scale is None else {private.SCALER_FIRST_SCALE: self.first_scale}
+    def _build_scaler(self, stock: Callable[..., None], scaler: Any, *args: Any, **kw: Any) -> None:
+        stock(scaler, *args, **kw)
+        if self.scaler:
+            setattr(scaler, private.SCALER_FIRST_SCALE, self.first_scale)
+        else:
+            setattr(scaler, private.SCALER_ENABLED, False)
 
 
 def has_16_bits(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -135,11 +132,3 @@ def _autocast_with(settings: dict[str, Any]) -> AbstractContextManager[Any]:
             vars(autocast).update(own)
 
     return wrapped(torch.autocast, "__enter__", enter)
-
-
-def _scalers_with(settings: dict[str, Any]) -> AbstractContextManager[Any]:
-    def build(stock: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
-        stock(scaler, *args, **kwargs)
-        vars(scaler).update(settings)
-
-    return wrapped(torch.amp.GradScaler, "__init__", build)
