@@ -11,8 +11,10 @@ from functools import partial
 import pytest
 
 from ampteach.cli import main
-from ampteach.diagnose.bisect.isolation import Scratch, processes
-from ampteach.diagnose.bisect.patching.edits import Block, edited_files
+from ampteach.diagnose.bisect.isolation import processes
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
+from ampteach.diagnose.bisect.patching.edits import Block
+from ampteach.diagnose.bisect.patching.patch import edited_files
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
 from ampteach.diagnose.bisect.running.subjects import Script
 from ampteach.diagnose.bisect.running.survey import Asked
@@ -172,6 +174,22 @@ def test_where_it_cannot_fork(tmp_path, monkeypatch):
         files = edited_files([Block(Statement(file, 2, 2))], Sources())
         assert failed.failure.place == (file, 3) and failed.survey.calls
         assert script.run(Trial(files=files), Allowance(300, 300)).failure is None
+
+
+FORK = """
+    import os, sys
+    if not (child := os.fork()):
+        sys.exit(3)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs fork")
+def test_a_forked_child_keeps_its_exit_code(tmp_path):
+    write(tmp_path, {"train.py": FORK})
+    with Scratch(tmp_path) as scratch:
+        script = Script("train.py", [], False, False, scratch)
+        assert script.run(Trial(), Allowance(300, 300)).failure is None
 
 
 @pytest.mark.cuda

@@ -13,16 +13,11 @@ import pytest
 import torch
 from support.isolated import LARGE, execute, execute_guarded, make, state
 
-from ampteach.diagnose.bisect.isolation import (
-    Guard,
-    Scratch,
-    guarded,
-    in_child,
-    landlock,
-    out_of_reach,
-    processes,
-)
+from ampteach.diagnose.bisect.isolation import landlock, processes
 from ampteach.diagnose.bisect.isolation import scratch as limits
+from ampteach.diagnose.bisect.isolation.guard import guarded, out_of_reach, refusal_by_kernel
+from ampteach.diagnose.bisect.isolation.processes import in_child
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.errors import UsageError
 
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="needs Landlock")
@@ -101,14 +96,14 @@ def test_a_relative_write_lands_in_the_copy_and_an_absolute_one_is_refused(scrat
         pytest.importorskip(writer)
     for place in PLACES:
         scratch.renew()
-        with guarded(scratch, whole_process=False) as guard:
+        with guarded(scratch, whole_process=False):
             execute(IMPORTS + WRITES[writer], path=place)
-        assert guard.refusal is None
+        assert scratch.refusal is None
         scratch.renew()
         assert (scratch.copy / place).read_bytes() == (scratch.folder / place).read_bytes()
-        with guarded(scratch, whole_process=False) as guard, pytest.raises(PermissionError):
+        with guarded(scratch, whole_process=False), pytest.raises(PermissionError):
             execute(IMPORTS + WRITES[writer], path=str(scratch.folder / place))
-        assert str(scratch.folder.parent) in guard.refusal
+        assert str(scratch.folder.parent) in scratch.refusal
 
 
 def test_source_and_small_files_are_copied_and_the_rest_is_linked(scratch):
@@ -160,11 +155,11 @@ def test_a_linked_file_keeps_its_content_and_its_other_names(scratch):
 
 def test_a_huge_file_is_replaced_but_never_copied(scratch, monkeypatch):
     monkeypatch.setattr(limits, "LARGEST_COPY", 100)
-    with guarded(scratch, whole_process=False) as guard:
+    with guarded(scratch, whole_process=False):
         with pytest.raises(PermissionError):
             execute("open('last.pt', 'r+b')")
         torch.save(1, "last.pt")
-    assert "too large to copy" in guard.refusal
+    assert "too large to copy" in scratch.refusal
 
 
 def test_a_linked_folder_is_deleted_or_moved_only_in_the_copy(scratch):
@@ -221,21 +216,20 @@ def test_a_missing_working_folder_is_named(tmp_path):
 
 def test_a_swallowed_refusal_names_the_writer_the_line_and_the_path(scratch):
     path = scratch.folder / "last.pt"
-    with guarded(scratch, whole_process=False) as guard:
+    with guarded(scratch, whole_process=False):
         execute("try:\n  save(1, path)\nexcept Exception: pass", save=torch.save, path=path)
-    scratch.renew()
-    assert f"torch.save() at train.py:2 tried to write to {path}" in guard.refusal
-    assert f"allow_write=['{path}']" in guard.refusal
+    assert f"torch.save() at train.py:2 tried to write to {path}" in scratch.refusal
+    assert f"allow_write=['{path}']" in scratch.refusal
 
 
 def test_what_changes_nothing_is_not_refused(scratch):
-    with guarded(scratch, whole_process=False) as guard:
+    with guarded(scratch, whole_process=False):
         os.makedirs(scratch.folder / "out", exist_ok=True)
         (scratch.folder / "absent").unlink(missing_ok=True)
         assert (scratch.folder / "small.pt").read_text() == "small"
         Path(os.devnull).write_text("nothing")
         execute("import sqlite3; sqlite3.connect(':memory:').close()")
-    assert guard.refusal is None
+    assert scratch.refusal is None
 
 
 def test_a_saver_imported_earlier_is_guarded(scratch):
@@ -278,13 +272,14 @@ def test_a_notebooks_thread_may_write_but_its_pool_may_not(home, tmp_path):
     history.start()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        with Scratch(home) as scratch, guarded(scratch, whole_process=False) as guard:
+        with Scratch(home) as scratch, guarded(scratch, whole_process=False):
             go.set()
             history.join()
-            assert guard.refusal is None
+            assert scratch.refusal is None
             pool.submit((tmp_path / "result").touch).exception()
+            refusal = scratch.refusal
     assert (tmp_path / "history").exists()
-    assert str(tmp_path / "result") in guard.refusal
+    assert str(tmp_path / "result") in refusal
 
 
 def test_a_late_save_in_a_thread_lands_in_the_copy(scratch, monkeypatch):
@@ -352,16 +347,15 @@ def test_the_kernel_stops_a_child_program(scratch, command):
     code, output = run_child(scratch, source, line=command.format(scratch.folder))
     assert code == 1
     assert (scratch.copy / "mine").exists()
-    assert "child program" in Guard(scratch, whole_process=True).explain(output)
-    assert Guard(scratch, whole_process=True).explain("AssertionError: the loss is NaN") is None
+    assert scratch.refusal is None and "child program" in refusal_by_kernel(output)
+    assert refusal_by_kernel("AssertionError: the loss is NaN") is None
 
 
 def test_without_landlock_python_is_still_guarded_and_the_reader_is_told(scratch, monkeypatch):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     assert run_child(scratch, "path.unlink()", path=scratch.folder / "last.pt")[0] == 1
     assert "tried to delete" in scratch.refusal
-    scratch.renew()
-    assert Guard(scratch, whole_process=True).explain("Permission denied") is None
+    assert refusal_by_kernel("Permission denied") is None
     assert "writes by child programs" in out_of_reach(whole_process=True)
 
 

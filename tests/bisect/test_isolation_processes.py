@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -14,7 +15,8 @@ import time
 import pytest
 from support.isolated import execute
 
-from ampteach.diagnose.bisect.isolation import Ended, TimedOut, in_child, processes, time_limit
+from ampteach.diagnose.bisect.isolation import processes
+from ampteach.diagnose.bisect.isolation.processes import Ended, TimedOut, in_child, time_limit
 
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests the keeper process")
@@ -78,7 +80,7 @@ def test_a_run_ends_as_python_would(run, either_way, tmp_path):
 
 
 def test_the_exit_code_tells_how_it_ended(run, tmp_path):
-    assert in_child(functools.partial(int, 5), tmp_path / "output", None) == Ended(5, False)
+    assert in_child(functools.partial(int, 5), tmp_path / "output", 300) == Ended(5, False)
     ended, output = run("1 / 0")
     assert ended.code == 1 and "ZeroDivisionError" in output
     assert run("raise SystemExit('no data')") == (Ended(1, False), "no data\n")
@@ -124,10 +126,10 @@ def test_a_signal_to_the_caller_ends_the_run(run, tmp_path, number, error):
 def test_a_run_does_not_outlive_a_killed_caller(run, tmp_path):
     caller = """
         import functools, os
-        from ampteach.diagnose.bisect.isolation import in_child
+        from ampteach.diagnose.bisect.isolation.processes import in_child
         from support.isolated import execute
         work = functools.partial(execute, inner, caller=os.getpid())
-        in_child(work, path, None)
+        in_child(work, path, 600)
     """
     inner = SLEEPERS + "os.kill(caller, 9); time.sleep(600)"
     # The caller is a run's child, so the outer keeper is still waiting when it is killed.
@@ -219,7 +221,7 @@ def test_the_time_limit_works_in_another_thread():
     assert seen == [TimedOut]
 
 
-@pytest.mark.parametrize("seconds", [None, 600])
+@pytest.mark.parametrize("seconds", [math.inf, 600])
 def test_a_run_within_its_limit_keeps_its_own_error(seconds):
     with pytest.raises(ZeroDivisionError), time_limit(seconds):
         execute("1 / 0")

@@ -6,10 +6,10 @@ import traceback
 import pytest
 import torch
 
-from ampteach.diagnose.bisect.patching.edits import Block, edited_files
+from ampteach.diagnose.bisect.patching.edits import Block
 from ampteach.diagnose.bisect.patching.loading import compiled
+from ampteach.diagnose.bisect.patching.patch import edited_files, patch_of
 from ampteach.diagnose.bisect.patching.source import Sources
-from ampteach.diagnose.bisect.reporting.answer import patch_of
 
 START = "import torch\nx = torch.full((2,), 300.0).half()\n"
 PROGRAMS = {

@@ -88,6 +88,10 @@ def test_a_healthy_loop_is_compared_with_fp32(options):
     assert "in 4 fp32 runs" in result.summary
 
 
+def test_a_returned_mask_is_no_verdict():
+    assert bisect(lambda: (torch.ones(2), torch.tensor([True, False]))).verdict == "passes"
+
+
 def test_a_short_run_is_too_short_to_tell():
     result = bisect(lambda: bisecting.healthy(steps=4))
     assert result.verdict == "passes" and "too few" in result.summary
@@ -308,6 +312,17 @@ def test_an_interrupt_gives_what_is_known():
     assert result.controls["fp32"] and "interrupted" in result.summary
 
 
+def test_an_interrupt_does_not_call_a_change_of_the_cache_fp32():
+    calls, runs = itertools.count(1), bisect(bisecting.a_stale_weight_cache).runs
+
+    def run():
+        if next(calls) == runs:
+            raise KeyboardInterrupt
+        return bisecting.a_stale_weight_cache()
+
+    assert "places that passed without the weight cache are" in bisect(run).notes[-1]
+
+
 def test_the_time_limit_ends_a_run():
     result = bisect(lambda: time.sleep(60), time_limit=0.3)
     assert result.verdict == "unclear" and "time limit" in result.summary
@@ -366,6 +381,8 @@ def test_text_from_the_program_stays_text():
         (lambda model: None, {}, "wrap it in a lambda"),
         (lambda: (yield), {}, "runs nothing"),
         (lambda: (False, 1.0), {}, "return one bool"),
+        (lambda: (torch.tensor(2.0) < 1, 2.0), {}, "return one bool"),
+        (lambda: [torch.tensor(2.0).numpy() < 1], {}, "return one bool"),
         (bool, {"metric": "loss"}, "one limit"),
         (bool, {"below": 1}, "needs a metric"),
         (bool, {"metric": "(", "below": 1}, "not a regular expression"),

@@ -4,7 +4,8 @@ import os
 import textwrap
 from pathlib import Path
 
-from ampteach.diagnose.bisect.isolation import guarded, scratch
+from ampteach.diagnose.bisect.isolation import scratch
+from ampteach.diagnose.bisect.isolation.guard import guarded
 
 LARGE = b"x" * (scratch.SMALL_FILE + 1)
 

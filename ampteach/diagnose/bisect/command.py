@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 
 from ampteach.diagnose import program
-from ampteach.diagnose.bisect.entry import TIME_LIMIT, inquire, symptom_of
-from ampteach.diagnose.bisect.isolation import Scratch
-from ampteach.diagnose.bisect.reporting.verdicts import ONE_RANK
+from ampteach.diagnose.bisect.inquiry import inquire
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.running.subjects import Script
-from ampteach.diagnose.bisect.runs import Limits
+from ampteach.diagnose.bisect.runs import TIME_LIMIT, Limits
+from ampteach.diagnose.bisect.stages.baseline import ONE_RANK
+from ampteach.diagnose.bisect.symptoms import symptom_of
 from ampteach.diagnose.watch.outlet import say
 from ampteach.errors import UsageError
 from ampteach.outputs import write_output

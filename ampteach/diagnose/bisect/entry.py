@@ -1,4 +1,4 @@
-"""`ampteach.bisect` and `ampteach bisect`."""
+"""`ampteach.bisect`, for a function."""
 
 import inspect
 import os
@@ -8,18 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ampteach.diagnose.bisect.inquiry import conduct
-from ampteach.diagnose.bisect.isolation import Scratch, out_of_reach
+from ampteach.diagnose.bisect.inquiry import inquire
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.reporting.result import Bisection
-from ampteach.diagnose.bisect.running._torch_private import import_what_every_run_needs
-from ampteach.diagnose.bisect.running.subjects import Function, Subject
-from ampteach.diagnose.bisect.runs import Limits, Runs
-from ampteach.diagnose.bisect.symptoms import Metric, Symptom
+from ampteach.diagnose.bisect.running.subjects import Function
+from ampteach.diagnose.bisect.runs import TIME_LIMIT, Limits
+from ampteach.diagnose.bisect.symptoms import symptom_of
 from ampteach.diagnose.watch.outlet import say
 from ampteach.errors import UsageError
 from ampteach.precision.redirect import is_redirected
-
-TIME_LIMIT = 3600.0  # seconds
 
 
 def bisect(
@@ -49,21 +46,6 @@ def bisect(
         result = inquire(Function(run, scratch), symptom, limits, show)[0]
     result.emulated = is_redirected()
     return result
-
-
-def symptom_of(metric: str | None, below: float | None, above: float | None) -> Symptom:
-    if metric is None and (below, above) != (None, None):
-        raise UsageError("a limit needs a metric: the pattern of the number that is printed")
-    return Symptom() if metric is None else Metric(metric, below, above)
-
-
-def inquire(
-    subject: Subject, symptom: Symptom, limits: Limits, show: Callable[[str], object]
-) -> tuple[Bisection, bool]:
-    reach = out_of_reach(subject.in_own_process)
-    show(f"Each run works in a scratch copy of this folder. {reach}")
-    import_what_every_run_needs()
-    return conduct(Runs(subject, symptom, limits, show))
 
 
 def _check_function(run: Any) -> None:

@@ -6,21 +6,41 @@
 4. The program runs as it is again, so that a failure that comes and goes gets no verdict.
 """
 
-from ampteach.diagnose.bisect.reporting import verdicts
-from ampteach.diagnose.bisect.reporting.result import FP32, Bisection
-from ampteach.diagnose.bisect.runs import Runs, Stopped
+from collections.abc import Callable
+
+from ampteach.diagnose.bisect.isolation.guard import out_of_reach
+from ampteach.diagnose.bisect.patching.edits import Island, Kept, NoWeightCache
+from ampteach.diagnose.bisect.patching.source import line_name
+from ampteach.diagnose.bisect.reporting.answer import statement_of
+from ampteach.diagnose.bisect.reporting.result import Bisection
+from ampteach.diagnose.bisect.running._torch_private import import_what_every_run_needs
+from ampteach.diagnose.bisect.running.subjects import Subject
+from ampteach.diagnose.bisect.runs import Limits, Runs, Stopped
 from ampteach.diagnose.bisect.stages.baseline import find_cost, find_symptom
-from ampteach.diagnose.bisect.stages.controls import finding_in_fp32, run_controls
+from ampteach.diagnose.bisect.stages.controls import rules_out_a_cure, run_controls
 from ampteach.diagnose.bisect.stages.cure import find_cure
 from ampteach.diagnose.bisect.stages.evidence import ComesAndGoes, Evidence
 from ampteach.diagnose.bisect.stages.scaler import blames_scaler
+from ampteach.diagnose.bisect.symptoms import Symptom
+
+SHOWN_PLACES = 8
 
 
-def conduct(runs: Runs) -> tuple[Bisection, bool]:
+def inquire(
+    subject: Subject, symptom: Symptom, limits: Limits, show: Callable[[str], object]
+) -> tuple[Bisection, bool]:
     """The result, and whether the reader has interrupted it."""
-    evidence, was_interrupted = Evidence(runs), False
+    reach = out_of_reach(subject.in_own_process)
+    show(f"Each run works in a scratch copy of this folder. {reach}")
+    import_what_every_run_needs()
+    runs, was_interrupted = Runs(subject, symptom, limits, show), False
+    evidence = Evidence(runs)
     try:
-        _go_through_stages(evidence)
+        find_symptom(evidence)
+        if evidence.failure or find_cost(evidence):
+            run_controls(evidence)
+            if not (blames_scaler(evidence) or rules_out_a_cure(evidence)):
+                find_cure(evidence)
     except KeyboardInterrupt:
         was_interrupted = True
         _cut_short(evidence, "It was interrupted.")
@@ -34,29 +54,14 @@ def conduct(runs: Runs) -> tuple[Bisection, bool]:
     return result, was_interrupted
 
 
-def _go_through_stages(evidence: Evidence) -> None:
-    baseline = find_symptom(evidence)
-    if evidence.failure is None and not find_cost(evidence, baseline):
-        return
-    run_controls(evidence, baseline)
-    if blames_scaler(evidence, baseline):
-        return
-    in_fp32, failure = evidence.controls[FP32], evidence.failure
-    other = evidence.runs.failure(in_fp32)
-    if failure and other and other.is_like(failure):
-        finding = finding_in_fp32(evidence)
-        evidence.confirm(None)
-        is_same = other.is_same(failure)
-        evidence.say(*verdicts.fails_in_fp32(evidence.noun, baseline, in_fp32, is_same))
-        evidence.explain_by(finding)
-    elif failure and other is None and failure.is_typo:
-        evidence.say("unclear", verdicts.only_16_bits_reach(evidence.noun, failure))
-    else:
-        find_cure(evidence, baseline)
-
-
 def _cut_short(evidence: Evidence, reason: str) -> None:
     result = evidence.result
     result.summary = f"{result.summary} {reason}".strip()
-    if evidence.search and evidence.search.narrowest:
-        result.notes.append(verdicts.so_far(evidence.search.narrowest, evidence.sources))
+    if evidence.search and (edits := evidence.search.narrowest):
+        names = []
+        for edit in edits[:SHOWN_PLACES]:
+            file, line, _ = statement_of(edit, evidence.sources)
+            names.append(edit.name if isinstance(edit, Island | Kept) else line_name(file, line))
+        names += [f"and {len(edits) - SHOWN_PLACES} more"] if edits[SHOWN_PLACES:] else []
+        how = "without the weight cache" if isinstance(edits[0], NoWeightCache) else "in fp32"
+        result.notes.append(f"So far, the fewest places that passed {how} are: {'; '.join(names)}.")

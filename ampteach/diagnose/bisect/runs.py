@@ -11,6 +11,7 @@ from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Trial
 from ampteach.diagnose.bisect.symptoms import Symptom
 from ampteach.errors import UsageError
 
+TIME_LIMIT = 3600.0  # seconds
 # A run hangs if it takes this many times as long as the slowest one that ended, and this much more.
 HANG_FACTOR, HANG_SECONDS = 5, 20
 FIRST_RUN_SECONDS = 600  # without a backward pass; it may have a model to download
@@ -76,9 +77,6 @@ class Runs:
 
     def failure(self, outcome: Outcome) -> Failure | None:
         return self.symptom.failure(outcome)
-
-    def passes(self, outcome: Outcome) -> bool:
-        return self.failure(outcome) is None
 
     def _allowance(self, left: float) -> Allowance:
         """Until a run has passed, nobody knows how long the whole program trains."""

@@ -109,6 +109,12 @@ class FinalLoss(Symptom):
         return Failure(f"{self.detail(outcome)}, above {self.limit:.4g}", "loss", True)
 
 
+def symptom_of(metric: str | None, below: float | None, above: float | None) -> Symptom:
+    if metric is None and (below, above) != (None, None):
+        raise UsageError("a limit needs a metric: the pattern of the number that is printed")
+    return Symptom() if metric is None else Metric(metric, below, above)
+
+
 def final_loss(losses: list[float]) -> float:
     """A batch that a loop throws away is no part of it."""
     last = [loss for loss in losses[-max(len(losses) // LAST_SHARE, 1) :] if math.isfinite(loss)]

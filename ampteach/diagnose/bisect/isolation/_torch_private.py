@@ -1,9 +1,5 @@
 """The private interfaces of torch that isolation needs."""
 
-import getpass
-import os
-import re
-import tempfile
 from pathlib import Path
 
 # The methods of `torch._C` that open a file themselves, each with its name for the reader.
@@ -18,9 +14,7 @@ WRITERS = {
 
 
 def compiler_cache() -> Path:
-    """Inductor's default. Asking Inductor would take a second, to import it."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, ImportError, OSError):
-        user = f"uid_{os.getuid()}" if hasattr(os, "getuid") else "unknown_user"
-    return Path(tempfile.gettempdir(), "torchinductor_" + re.sub(r'[\\/:*?"<>|]', "_", user))
+    """Inductor's default. It is imported late, since that can take a second."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return Path(default_cache_dir())

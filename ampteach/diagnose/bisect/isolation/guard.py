@@ -23,7 +23,7 @@ from typing import Any
 from unittest import mock
 
 from ampteach.diagnose.bisect.isolation import landlock
-from ampteach.diagnose.bisect.isolation.places import SHARED_MEMORY, Places
+from ampteach.diagnose.bisect.isolation.exemptions import SHARED_MEMORY, Exemptions
 from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.isolation.writes import Write, announced_to
 from ampteach.diagnose.core._torch_private import never_compiled
@@ -37,41 +37,13 @@ _until_exit: list[contextlib.ExitStack] = []
 class Guard:
     def __init__(self, scratch: Scratch, whole_process: bool) -> None:
         self.scratch, self.whole_process = scratch, whole_process
-        self.places = Places(scratch)
-        self._refusal: str | None = None
-        self._open = True
+        self.exemptions = Exemptions(scratch)
         self._busy: set[threading.Thread] = set()
         self._spared = {  # a notebook's own threads; a pool does whatever the run hands to it
             thread
             for thread in ([] if whole_process else scratch.earlier_threads)
             if thread is not threading.current_thread() and not _in_a_pool(thread)
         }
-
-    @property
-    def refusal(self) -> str | None:
-        """Why the run's first forbidden write was stopped."""
-        if self._open and self._refusal is None:
-            self._refusal = self.scratch.refusal
-        return self._refusal
-
-    def close(self) -> None:
-        """From here on the scratch area may serve another run."""
-        self._refusal, self._open = self.refusal, self.whole_process
-
-    def explain(self, error_text: str) -> str | None:
-        """The refusal behind a failed run's traceback or output, if there is one."""
-        if self.refusal or not (self.whole_process and landlock.version()):
-            return self.refusal
-        for match in reversed(list(_DENIED.finditer(error_text))):
-            line = match[0].strip()
-            named = filter(os.path.exists, re.findall(r"""(?<![\w.])/[^\s'"`:,]+""", line))
-            if all(os.access(path, os.R_OK) for path in named):  # or it is denied in any run
-                return (
-                    f'The run failed with "{line}". The likely cause is that a child program or a '
-                    "C library wrote outside the scratch copy, or to a file that is only linked "
-                    f"into it, which bisect forbids. To permit that, pass {self._option('PATH')}."
-                )
-        return None
 
     def before_write(self, write: Write) -> None:
         if (path := _absolute(write.path, write.relative_to)) is None:
@@ -80,7 +52,7 @@ class Guard:
             if not looking or _fails_anyway(write, path):
                 return
             end = Path(self.scratch.claim(path, write.follow, write.keep))
-            if self.places.permit(end, write.checkpoint):
+            if self.exemptions.permit(end, write.checkpoint):
                 return
             refusal = self._describe(write, Path(path), end)
             with open(self.scratch.refusals, "ab") as notes:
@@ -130,15 +102,27 @@ class Guard:
         advice = "Open it read-only" if large else "Use a relative path"
         holds_more = self.scratch.folder.is_relative_to(end.parent)
         place = end if large or holds_more or write.by == "os.mkdir" or end.is_dir() else end.parent
+        option = f"allow_write=[{str(place)!r}]"
+        if self.whole_process:
+            option = f"--allow-write {shlex.quote(str(place))}"
         return (
             f"The run was stopped because {write.by}(){line} tried to {write.verb} {end}, which is "
-            f"{why}. {advice}, or pass {self._option(place)} to let every run change it."
+            f"{why}. {advice}, or pass {option} to let every run change it."
         )
 
-    def _option(self, path: object) -> str:
-        if self.whole_process:
-            return f"--allow-write {shlex.quote(str(path))}"
-        return f"allow_write=[{str(path)!r}]"
+
+def refusal_by_kernel(output: str) -> str | None:
+    """The kernel notes no reason, so it is looked for in what a failed process has printed."""
+    for match in reversed(list(_DENIED.finditer(output))) if landlock.version() else ():
+        line = match[0].strip()
+        named = filter(os.path.exists, re.findall(r"""(?<![\w.])/[^\s'"`:,]+""", line))
+        if all(os.access(path, os.R_OK) for path in named):  # or it is denied in any run
+            return (
+                f'The run failed with "{line}". The likely cause is that a child program or a C '
+                "library wrote outside the scratch copy, or to a file that is only linked into it, "
+                "which bisect forbids. To permit that, pass --allow-write PATH."
+            )
+    return None
 
 
 def _fails_anyway(write: Write, path: str) -> bool:
@@ -165,19 +149,17 @@ def _absolute(path: Any, relative_to: int | None = None) -> str | None:
 
 
 @contextlib.contextmanager
-def guarded(scratch: Scratch, whole_process: bool) -> Iterator[Guard]:
+def guarded(scratch: Scratch, whole_process: bool) -> Iterator[None]:
     """Guard one run. With `whole_process` nothing is undone, so exit handlers are guarded too."""
     guard = Guard(scratch, whole_process)
-    scratch.refusals.unlink(missing_ok=True)
     with contextlib.ExitStack() as undo:
-        undo.callback(guard.close)
         if whole_process:  # multiprocessing keeps one folder for its sockets
             vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
         else:
-            guard.places.exempt.append(Path(realpath(multiprocessing.util.get_temp_dir())))
+            guard.exemptions.exempt.append(Path(realpath(multiprocessing.util.get_temp_dir())))
         undo.callback(_forget_modules, scratch)
         undo.callback(_set_environment, dict(os.environ))
-        os.environ.update(guard.places.environment, PWD=str(scratch.copy))
+        os.environ.update(guard.exemptions.environment, PWD=str(scratch.copy))
         for owner, name, value in [
             (tempfile, "tempdir", str(scratch.temporary)),
             (sys, "dont_write_bytecode", True),
@@ -189,11 +171,11 @@ def guarded(scratch: Scratch, whole_process: bool) -> Iterator[Guard]:
         undo.enter_context(announced_to(guard))
         if whole_process:
             if landlock.version():
-                landlock.restrict(guard.places.for_the_kernel())
+                landlock.restrict(guard.exemptions.for_the_kernel())
             _until_exit.append(undo.pop_all())
         else:
             undo.callback(_await_threads, threading.enumerate())
-        yield guard
+        yield
 
 
 def _await_threads(earlier: list[threading.Thread]) -> None:
@@ -211,6 +193,7 @@ def _in_a_pool(thread: threading.Thread) -> bool:
 
 
 def _set_environment(values: dict[str, str]) -> None:
+    """`mock.patch.dict` would empty it first, and Ctrl-C could leave it so."""
     for name in os.environ.keys() - values.keys():
         del os.environ[name]
     os.environ.update(values)

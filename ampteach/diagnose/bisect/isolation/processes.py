@@ -12,7 +12,6 @@ import gc
 import glob
 import io
 import logging
-import math
 import multiprocessing
 import multiprocessing.util
 import os
@@ -55,7 +54,7 @@ class TimedOut(BaseException):
 
 
 def in_child(
-    work: Callable[[], int], output: Path, seconds: float | None, extend: Extend = lambda: 0
+    work: Callable[[], int], output: Path, seconds: float, extend: Extend = lambda: 0
 ) -> Ended:
     """Run `work` in a process of its own, which prints to `output`."""
     with contextlib.ExitStack() as undo:
@@ -64,7 +63,7 @@ def in_child(
             undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         with open(output, "wb") as file:
             child = _Forked(work, file.fileno()) if can_fork() else _spawn(work, file.fileno())
-        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        deadline = time.monotonic() + seconds
         try:
             while child.poll() is None:
                 if time.monotonic() >= deadline:
@@ -226,14 +225,11 @@ def _end(child: int, running: bool) -> None:
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float | None, extend: Extend = lambda: 0) -> Iterator[None]:
+def time_limit(seconds: float, extend: Extend = lambda: 0) -> Iterator[None]:
     """Raise TimedOut in the block after `seconds`, and end the processes that it started.
 
     `extend` is called in another thread. A call into C that never returns cannot be interrupted.
     """
-    if seconds is None:
-        yield
-        return
     thread, earlier = threading.get_ident(), _descendants(os.getpid())
     by_signal = _in_main_thread() and hasattr(signal, "pthread_kill")  # which also wakes a sleep
     done, expired = threading.Event(), threading.Event()

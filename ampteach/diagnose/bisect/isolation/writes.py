@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 from ampteach.diagnose.bisect.isolation import _torch_private as private
@@ -160,9 +161,9 @@ class _Wrappers:
                 self.wrap(functools.reduce(getattr, parents, sys.modules[module]), name, describe)
 
     def wrap(self, owner: Any, name: str, describe: Callable[..., Write]) -> None:
-        own = name in vars(owner)
-        stock = vars(owner)[name] if own else getattr(owner, name)
-        stock = getattr(stock, "unguarded", stock)  # one module may import it from another
+        stock = getattr(owner, name)
+        if hasattr(stock, "unguarded"):  # one module may import it from another
+            setattr(owner, name, stock := stock.unguarded)
 
         @functools.wraps(stock)
         @never_compiled
@@ -172,11 +173,7 @@ class _Wrappers:
             return stock(*args, **kwargs)
 
         wrapper.unguarded = stock  # type: ignore[attr-defined]
-        if own:
-            self.undo.callback(setattr, owner, name, stock)
-        else:  # inherited
-            self.undo.callback(delattr, owner, name)
-        setattr(owner, name, wrapper)
+        self.undo.enter_context(mock.patch.object(owner, name, wrapper))
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Changes to the text of one file, which leave every other character as it was."""
 
 import ast
-import difflib
 import re
 import sys
 from bisect import bisect_right
@@ -12,7 +11,6 @@ from ampteach.diagnose.bisect.patching.source import Source, end_line, first_lin
 from ampteach.diagnose.core.files import is_cell
 
 INDENT = "    "
-_NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
 class EditedFile(NamedTuple):
@@ -134,16 +132,3 @@ class Editor:
         first = first_line(source.tree.body[0])
         before = end_line(anchors[-1]) + 1 if anchors else first
         self.insert(before, sorted(self._imports, reverse=True), like=first, order=-1)
-
-
-def unified_diff(source: Source, edited: EditedFile, name: str) -> str:
-    """Of the bytes on disk. Those that are not UTF-8 stand as surrogates, as in a file's name."""
-
-    def lines(text: str) -> list[str]:
-        saved = text.encode(source.encoding).decode("utf-8", "surrogateescape")
-        return re.findall(r"[^\n]*\n|[^\n]+", saved)
-
-    tab = "\t" if " " in name else ""  # which tells git where the name ends
-    names = f"a/{name}{tab}", f"b/{name}{tab}"
-    diff = difflib.unified_diff(lines(source.text), lines(edited.text), *names)
-    return "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in diff)

@@ -1,15 +1,13 @@
-"""The ways in which a cure changes the reader's code. Each kind of edit writes its own text."""
+"""The ways in which a cure changes the reader's code. Each edit writes its text at its `place`."""
 
 import ast
 import json
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ampteach.diagnose.bisect.patching.editor import INDENT, EditedFile, Editor
+from ampteach.diagnose.bisect.patching.editor import INDENT, Editor
 from ampteach.diagnose.bisect.patching.handles import Handle, before_first_use
 from ampteach.diagnose.bisect.patching.source import (
-    Sources,
     Span,
     Statement,
     arguments_of,
@@ -25,12 +23,12 @@ MOST_ISLANDS_WITHOUT_A_LOOP = 3
 class Block:
     """`with in_fp32():` around a statement. The `hoisted` calls move before it, and stay 16-bit."""
 
-    statement: Statement
+    place: Statement
     hoisted: tuple[Span, ...] = ()
     cast_back: str | None = None  # the dtype, such as "float16", that its result then gets
 
     def write(self, editor: Editor) -> None:
-        _, first, last = self.statement
+        _, first, last = self.place
         value = value_to_extract(editor.source.enclosing(first)[-1])
         if value and end_line(value) == last:
             name, head = editor.new_name("value"), f"with {editor.fixes()}.in_fp32():"
@@ -50,7 +48,7 @@ class Block:
         editor.insert(first, [*lines, f"with {editor.fixes()}.in_fp32():"], like=first)
 
     def _cast_result(self, editor: Editor) -> None:
-        node = editor.source.enclosing(self.statement.first)[-1]
+        node = editor.source.enclosing(self.place.first)[-1]
         cast = f".to({editor.torch()}.{self.cast_back})"
         if isinstance(node, ast.Assign):
             name = editor.source.code_of(node.targets[0])
@@ -65,14 +63,14 @@ class Block:
 class Island:
     """`fp32_island` on the module `name` of a model."""
 
-    model: Handle
+    place: Handle
     name: str
     namesakes: int = field(default=0, compare=False)  # modules with the same last name, in all
     position: int = field(default=0, compare=False)  # in `named_modules()`
 
     @staticmethod
     def write_all(islands: list["Island"], editor: Editor) -> None:
-        model, names = islands[0].model, names_of(islands)
+        model, names = islands[0].place, names_of(islands)
         make, last_names = f"{editor.fixes()}.fp32_island", {n.rpartition(".")[2] for n in names}
         if len(names) <= MOST_ISLANDS_WITHOUT_A_LOOP:
             lines = [f"{make}({_submodule(model.code, name)})" for name in names]
@@ -94,7 +92,7 @@ class Island:
 class Kept:
     """A model's cast, as `model.half()`, becomes `cast_except` and leaves out `name`."""
 
-    cast: Span
+    place: Span  # of the cast
     name: str
     dtype: str  # such as "bfloat16"
     argument: int | str | None  # the dtype's position or keyword in `.to`
@@ -103,7 +101,7 @@ class Kept:
     @staticmethod
     def write_all(kept: list["Kept"], editor: Editor) -> None:
         source, argument = editor.source, kept[0].argument
-        call = source.expression_at(kept[0].cast)
+        call = source.expression_at(kept[0].place)
         assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
         given = {key: source.code_of(node) for key, node in arguments_of(call).items()}
         dtype = f"{editor.torch()}.{kept[0].dtype}" if argument is None else given.pop(argument)
@@ -119,31 +117,31 @@ class Kept:
 class Fp32Weights:
     """`model.float()`, for a model that a library has made 16-bit."""
 
-    model: Handle
+    place: Handle
 
     def write(self, editor: Editor) -> None:
-        before_first_use(self.model, [f"{self.model.code}.float()"], editor)
+        before_first_use(self.place, [f"{self.place.code}.float()"], editor)
 
 
 @dataclass(frozen=True)
 class Fp32Argument:
     """`torch.float32` in the place of the dtype that a model is built or loaded with."""
 
-    value: Span
+    place: Span
 
     def write(self, editor: Editor) -> None:
-        nodes = ast.walk(editor.source.enclosing(self.value.line)[-1])
+        nodes = ast.walk(editor.source.enclosing(self.place.line)[-1])
         values = (node for node in nodes if isinstance(node, ast.expr))
-        value = next(value for value in values if editor.source.span_of(value) == self.value)
+        value = next(value for value in values if editor.source.span_of(value) == self.place)
         editor.replace(value, f"{editor.torch()}.float32")
 
 
 @dataclass(frozen=True)
 class NoWeightCache:
-    autocast: Span
+    place: Span  # of the call of autocast
 
     def write(self, editor: Editor) -> None:
-        call = editor.source.expression_at(self.autocast)
+        call = editor.source.expression_at(self.place)
         assert isinstance(call, ast.Call)
         kept = [keyword for keyword in call.keywords if keyword.arg != "cache_enabled"]
         given = [*map(editor.source.code_of, call.args), *map(ast.unparse, kept)]
@@ -155,13 +153,13 @@ class NoWeightCache:
 class Cast:
     """An operand is cast where an fp32 value meets a 16-bit one."""
 
-    call: Span
+    place: Span  # of the call
     operand: int | str  # a key of `operands_of`
     dtype: str
 
     @staticmethod
     def write_all(casts: list["Cast"], editor: Editor) -> None:
-        call = editor.source.expression_at(casts[0].call)
+        call = editor.source.expression_at(casts[0].place)
         assert call is not None
         for cast in casts:
             operand = operands_of(call)[cast.operand]
@@ -173,48 +171,10 @@ class Cast:
 Edit = Block | Island | Kept | Fp32Weights | Fp32Argument | NoWeightCache | Cast
 
 
-def place_of(edit: Edit) -> Statement | Handle | Span:
-    match edit:
-        case Block():
-            return edit.statement
-        case Island() | Fp32Weights():
-            return edit.model
-        case Kept():
-            return edit.cast
-        case Fp32Argument():
-            return edit.value
-        case NoWeightCache():
-            return edit.autocast
-        case Cast():
-            return edit.call
-
-
 def names_of(edits: Iterable[Edit]) -> list[str]:
     """Of the parts of a model that the edits keep in fp32, in the model's own order."""
     parts = [edit for edit in edits if isinstance(edit, Island | Kept)]
     return [part.name for part in sorted(parts, key=lambda part: part.position)]
-
-
-def edited_files(edits: Iterable[Edit], sources: Sources) -> dict[str, EditedFile]:
-    edits = list(dict.fromkeys(edits))
-    blocks = [edit for edit in edits if isinstance(edit, Block)]
-    groups = defaultdict(list)
-    for edit in edits:
-        if not (isinstance(edit, Block) and any(_covers(other, edit) for other in blocks)):
-            groups[place_of(edit), type(edit)].append(edit)
-    editors = {place.file: Editor(sources[place.file]) for place, _ in groups}
-    for (place, _), group in sorted(groups.items(), key=lambda item: item[0][0][:2]):
-        if isinstance(first := group[0], Island | Kept | Cast):
-            first.write_all(group, editors[place.file])  # type: ignore[arg-type]
-        else:
-            first.write(editors[place.file])
-    return {file: editor.finish() for file, editor in editors.items()}
-
-
-def _covers(outer: Block, inner: Block) -> bool:
-    if outer.statement == inner.statement:
-        return bool(inner.hoisted) and not outer.hoisted
-    return outer.statement.holds(*inner.statement[:2])
 
 
 def _quoted(name: str) -> str:

@@ -11,6 +11,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from ampteach.diagnose.core.files import cell_number, name_of_line
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)  # the caller would go on inside the block
 
@@ -34,6 +36,10 @@ class Statement(NamedTuple):
 
     def holds(self, file: str | None, line: int | None) -> bool:
         return file == self.file and self.first <= (line or 0) <= self.last
+
+
+def line_name(file: str, line: int) -> str:
+    return name_of_line(file, line, cell_number(file))
 
 
 class Source:

@@ -1,1 +1,1 @@
-"""The result of a bisection: its data, its sentences, and how it is shown."""
+"""The result of a bisection: its data, the lines that it names, and how it is shown."""

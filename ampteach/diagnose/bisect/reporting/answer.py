@@ -1,34 +1,22 @@
-"""A cure as the reader gets it: its lines, its patch, and what `watch` knows about those lines."""
+"""A cure as the reader gets it: its lines, and what `watch` knows about them."""
 
 import textwrap
-from pathlib import Path
 
-from ampteach.diagnose.bisect.patching.editor import unified_diff
-from ampteach.diagnose.bisect.patching.edits import (
-    Edit,
-    Fp32Argument,
-    Fp32Weights,
-    names_of,
-    place_of,
-)
+from ampteach.diagnose.bisect.patching.edits import Edit, Fp32Argument, Fp32Weights, names_of
 from ampteach.diagnose.bisect.patching.handles import statement_that_binds
-from ampteach.diagnose.bisect.patching.loading import Files
 from ampteach.diagnose.bisect.patching.source import Sources, Statement
-from ampteach.diagnose.bisect.reporting import locations
 from ampteach.diagnose.bisect.reporting.result import Line
 from ampteach.diagnose.bisect.searching.search import Cure
 from ampteach.diagnose.core.files import cell_number
 from ampteach.diagnose.core.precedence import OF_STORED_WEIGHTS
 from ampteach.diagnose.report import Finding
-from ampteach.outputs import PATCH_SIGNATURE
 
 
 def statement_of(edit: Edit, sources: Sources) -> Statement:
-    place = place_of(edit)
-    if isinstance(place, Statement):
+    if isinstance(place := edit.place, Statement):
         return place
     source = sources[place.file]
-    bound = isinstance(edit, Fp32Weights) and statement_that_binds(edit.model, source)
+    bound = isinstance(edit, Fp32Weights) and statement_that_binds(edit.place, source)
     bound = bound or (isinstance(edit, Fp32Argument) and source.statement_at(place.line))
     return bound or Statement(place.file, place.line, getattr(place, "end_line", place.line))
 
@@ -40,14 +28,6 @@ def lines_of(cure: Cure, sources: Sources) -> list[Line]:
         source = textwrap.dedent("".join(sources[file].lines[first - 1 : last])).strip()
         lines.append(Line(file, first, source, names_of(edits), cell_number(file)))
     return sorted(lines, key=lambda line: (line.file, line.line))
-
-
-def patch_of(files: Files, sources: Sources, folder: Path) -> str:
-    patch = "".join(
-        unified_diff(sources[file], files[file], locations.path_in_patch(file, folder))
-        for file in sorted(files)
-    )
-    return patch.replace(" @@\n", f" {PATCH_SIGNATURE}\n", 1)
 
 
 def mechanism(

@@ -4,10 +4,9 @@ import dis
 import linecache
 import re
 import traceback
-from collections.abc import Callable
 from typing import NamedTuple
 
-from ampteach.diagnose.bisect.running.stack import is_hidden
+from ampteach.diagnose.bisect.running.stack import StackReader, is_hidden
 from ampteach.errors import UsageError
 
 HANG, CUDA_ERROR = "hang", "CUDA error"
@@ -48,9 +47,7 @@ def of_hang(seconds: float) -> Failure:
     return Failure(f"still running after {seconds:.0f} s, and ended", HANG, is_check=False)
 
 
-def of_error(
-    error: BaseException, original: Callable[[str], str], is_own: Callable[[str], bool]
-) -> Failure | None:
+def of_error(error: BaseException, reader: StackReader) -> Failure | None:
     if isinstance(error, SystemExit):
         if isinstance(error.code, int | None):
             return of_exit_code(abs(error.code or 0))
@@ -66,9 +63,9 @@ def of_error(
     if last is None:
         return Failure(text, kind, False, None, "".join(whole))
     code = last.tb_frame.f_code
-    place = original(code.co_filename), last.tb_lineno
+    place = reader.original(code.co_filename), last.tb_lineno
     raises = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_check = is_own(place[0]) and (raises or isinstance(error, AssertionError))
+    is_check = reader.is_own(place[0]) and (raises or isinstance(error, AssertionError))
     is_check &= "Memory" not in kind
     source = linecache.getline(*place).strip()
     is_check &= not _ABOUT_DTYPES.search(source.partition(",")[0])  # that is a demand for 16 bits

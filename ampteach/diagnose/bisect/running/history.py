@@ -43,7 +43,7 @@ class Recorder:
         self._losses: list[tuple[Tensor, Tensor | None]] = []
         self._scale: Tensor | None = None  # of the loss of the next backward pass
         self._skips: list[list[Tensor]] = []
-        self._stepped: dict[int, None] = {}
+        self._stepped: set[int] = set()
         self._latest: Optimizer | None = None
         self.passes = 0  # backward passes so far
 
@@ -109,7 +109,7 @@ class Recorder:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if id(optimizer) not in self._stepped:
-            self._stepped[id(optimizer)] = None
+            self._stepped.add(id(optimizer))
             self._history.optimizers += 1
             if self._nudge is not None:
                 unobserved(self._move_weights, optimizer, self._nudge)

@@ -4,13 +4,14 @@ During the search such a refusal would hide the answer, so the operands are cast
 noted. The patch has those casts written out, and is run without this help.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ampteach.diagnose.bisect.running import _torch_private as private
-from ampteach.diagnose.bisect.running.stack import RawStack, Stack, StackReader
+from ampteach.diagnose.bisect.running.stack import Stack, StackReader
 from ampteach.diagnose.core.tensors import torch_name
 from ampteach.fixes.fp32.functions import is_in_place
 from ampteach.fixes.fp32.nested import HALF, half_dtype_in, map_tensors, tensors_in
@@ -32,9 +33,20 @@ class Meetings:
 
     def __init__(self, reader: StackReader, refused_at: tuple[str, int] | None) -> None:
         self._reader, self._refused_at = reader, refused_at
-        self.found: dict[RawStack, Meeting] = {}
+        self.found: dict[Stack, Meeting] = {}
 
-    def cast(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """The result, and the arguments and keywords that gave it."""
+        if name.endswith("_loss"):  # a loss takes mixed dtypes, and refuses them only in backward
+            args, kwargs = self._cast(name, args, kwargs) or (args, kwargs)
+        try:
+            return func(*args, **kwargs), args, kwargs
+        except RuntimeError:
+            if (cast := self._cast(name, args, kwargs)) is None:
+                raise
+            return func(*cast[0], **cast[1]), *cast
+
+    def _cast(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operands in one dtype, or None if this is no meeting. Weights keep their dtype."""
         with private.modes_off():
             operands, narrow = tensors_in((args, kwargs)), half_dtype_in((args, kwargs))
@@ -43,30 +55,25 @@ class Meetings:
                 return None
             if name.endswith("_loss") and torch.is_autocast_enabled(wide[0].device.type):
                 return None
-            fixed = operands[:1] if is_in_place(name) else filter(_is_weight, operands)
+            weights = [tensor for tensor in operands if isinstance(tensor, nn.Parameter)]
+            fixed = operands[:1] if is_in_place(name) else weights
             default = torch.float32 if name.endswith("_loss") else narrow
             dtype = next((t.dtype for t in fixed if t.is_floating_point()), default)
-            raw = self._reader.read()
-            if raw not in self.found:
-                stack = self._reader.decode(raw)
+            if (stack := self._reader.read()) not in self.found:
                 if self._refused_at in [frame.span[:2] for frame in stack.frames[:1]]:
                     return None
-                self.found[raw] = self.describe(stack, dtype, args, kwargs)
+                self.found[stack] = self.describe(stack, dtype, args, kwargs)
         return map_tensors(lambda t: t.to(dtype) if _differs(t, dtype) else t, (args, kwargs))
 
     def describe(self, stack: Stack, dtype: torch.dtype, args: Any, kwargs: Any) -> Meeting:
         below = self._reader.frames_below_own_line()
         if calls := [frame for frame in below if frame.f_code is private.MODULE_CALL]:
             args, kwargs = calls[0].f_locals["args"], calls[0].f_locals["kwargs"]
-        elif not (stack.frames and stack.frames[0].is_own):  # a library's function has others
+        elif not stack.own_call:  # a library's function has others
             args, kwargs = (), {}
         given = by_position_or_keyword(args, kwargs).items()
         operands = tuple(key for key, value in given if _differs(value, dtype))
         return Meeting(stack, torch_name(dtype), operands, len(args))
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter)
 
 
 def _differs(value: Any, dtype: torch.dtype) -> bool:

@@ -1,12 +1,13 @@
 """Who makes a call: the lines on the stack, the modules among them, and their names.
 
 Frames of torch, of Python and of this package are left out. A stack is read for every 16-bit
-operator, so it is kept as raw instruction offsets, and turned into lines only after the run.
+operator, so it is recognised by its instruction offsets, and turned into lines only when it is new.
 """
 
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -30,9 +31,9 @@ def is_hidden(file: str) -> bool:
     return is_machinery(file) or (file.startswith("<") and not is_cell(file))
 
 
-def launch(program: Callable[..., Any], *args: Any) -> Any:
+def launch(program: Callable[[], Any]) -> Any:
     """A stack ends here: the frames above this one are not the program's."""
-    return program(*args)
+    return program()
 
 
 class Frame(NamedTuple):
@@ -41,29 +42,39 @@ class Frame(NamedTuple):
     is_statement: bool  # False in a lambda or a comprehension, which a block cannot enclose
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A run has one object for each, so it is hashed quickly, by its identity."""
+
     frames: tuple[Frame, ...]  # the innermost first
     called: Island | None  # the module of torch that the innermost line has called
     enclosing: Island | None  # the module whose `forward` has led to that line
 
+    @property
+    def own_line(self) -> Span | None:
+        """The innermost one of the reader's."""
+        return next((frame.span for frame in self.frames if frame.is_own), None)
 
-class RawStack(NamedTuple):
-    positions: tuple[Position, ...]
-    called: Island | None
-    enclosing: Island | None
+    @property
+    def own_call(self) -> Span | None:
+        """The reader's line, if it calls torch itself and not through a library."""
+        return self.frames[0].span if self.frames and self.frames[0].is_own else None
 
 
 class StackReader:
+    """`original` gives the reader's name of a file that may be a copy."""
+
     def __init__(self, original: Callable[[str], str], is_own: Callable[[str], bool]) -> None:
-        self._original, self._is_own = original, is_own
+        self.original, self.is_own = original, is_own
         self._roles = {id(private.MODULE_CALL): MODULE_CALL, id(launch.__code__): LAUNCHER}
         self._codes: dict[int, CodeType] = {}
         self._frames: dict[Position, Frame] = {}
+        self._stacks: dict[tuple[Any, ...], Stack] = {}
         self._islands: WeakKeyDictionary[nn.Module, Island | None] = WeakKeyDictionary()
         self._names: WeakKeyDictionary[nn.Module, WeakKeyDictionary[nn.Module, str]]
         self._names = WeakKeyDictionary()
 
-    def read(self) -> RawStack:
+    def read(self) -> Stack:
         frame: FrameType | None = sys._getframe(1)
         positions: list[Position] = []
         called = enclosing = None
@@ -81,10 +92,10 @@ class StackReader:
             elif role == LAUNCHER:
                 break
             frame = frame.f_back
-        return RawStack(tuple(positions), self._island(called), self._island(enclosing))
-
-    def decode(self, raw: RawStack) -> Stack:
-        return Stack(tuple(map(self._frame, raw.positions)), raw.called, raw.enclosing)
+        islands = self._island(called), self._island(enclosing)
+        if (stack := self._stacks.get(raw := (*positions, *islands))) is None:
+            stack = self._stacks[raw] = Stack(tuple(map(self._frame, positions)), *islands)
+        return stack
 
     def frames_below_own_line(self) -> list[FrameType]:
         """What the reader's innermost line has called, the outermost first."""
@@ -115,10 +126,10 @@ class StackReader:
         if position not in self._frames:
             code, offset = self._codes[position[0]], position[1]
             numbers = next(islice(code.co_positions(), offset // 2, None))
-            file = self._original(code.co_filename)
+            file = self.original(code.co_filename)
             is_statement = code.co_name == "<module>" or not code.co_name.startswith("<")
             span = Span(file, *(number or 0 for number in numbers))
-            self._frames[position] = Frame(span, self._is_own(file), is_statement)
+            self._frames[position] = Frame(span, self.is_own(file), is_statement)
         return self._frames[position]
 
     def _callers(self) -> Iterator[FrameType]:
@@ -126,7 +137,7 @@ class StackReader:
 
     def _is_own_frame(self, frame: FrameType) -> bool:
         file = frame.f_code.co_filename
-        return not is_hidden(file) and self._is_own(self._original(file))
+        return not is_hidden(file) and self.is_own(self.original(file))
 
     def _island(self, module: nn.Module | None) -> Island | None:
         """How the reader's code can name a module, from the outermost line that can."""
@@ -165,7 +176,7 @@ class StackReader:
             for names in (variables, attributes):
                 models = {n: v for n, v in names.items() if issubclass(type(v), nn.Module)}
                 for name in sorted(models, key=lambda n: -len(list(models[n].modules()))):
-                    file = self._original(code.co_filename)
+                    file = self.original(code.co_filename)
                     yield Handle(file, frame.f_lineno, name), models[name]
 
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, ClassVar
 
-from ampteach.diagnose.bisect.isolation import Guard, Scratch, guarded, in_child
+from ampteach.diagnose.bisect.isolation.guard import guarded, refusal_by_kernel
+from ampteach.diagnose.bisect.isolation.processes import in_child
+from ampteach.diagnose.bisect.isolation.scratch import Scratch
 from ampteach.diagnose.bisect.patching import loading
 from ampteach.diagnose.bisect.running.failure import Failure, Misuse, of_exit_code, of_hang
 from ampteach.diagnose.bisect.running.output import captured
-from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Program, Trial, run_trial
+from ampteach.diagnose.bisect.running.stack import StackReader
+from ampteach.diagnose.bisect.running.trial import Allowance, Outcome, Trial, run_trial
 from ampteach.diagnose.core.files import is_cell, is_installed
 from ampteach.diagnose.program import run_program
-from ampteach.diagnose.watch.watcher import Options
 
 SECONDS_TO_END = 10  # for a run that is past its limit to say how far it came, before it is killed
 KEPT_OUTPUT = 2**22  # bytes, from the end
@@ -65,9 +67,8 @@ class Script:
             stream.seek(max(output.stat().st_size - KEPT_OUTPUT, 0))
             outcome.output = stream.read().decode(errors="replace")
         outcome.refusal = scratch.refusal
-        if outcome.failure:
-            said = outcome.output + outcome.failure.traceback
-            outcome.refusal = Guard(scratch, whole_process=True).explain(said)
+        if outcome.failure and not outcome.refusal:
+            outcome.refusal = refusal_by_kernel(outcome.output + outcome.failure.traceback)
         return outcome
 
     def _in_child(self, trial: Trial, allowance: Allowance, answer: Path) -> int:
@@ -78,10 +79,9 @@ class Script:
             target = str(copy) if copy.exists() else target
         edit = partial(loading.edited_code, files=trial.files, original=original)
         call = partial(run_program, target, self.arguments, self.is_module, edit)
-        program = Program(call, original, self.is_own, Options(emulate_cuda=self.emulate_cuda))
+        reader = StackReader(original, self.is_own)
         with guarded(self.scratch, whole_process=True):
-            with loading.in_new_modules(trial.files, original):
-                outcome = run_trial(program, trial, allowance)
+            outcome = run_trial(call, reader, trial, allowance, self.emulate_cuda)
             if os.getpid() == process:  # and not one that the script has forked
                 answer.write_bytes(pickle.dumps(outcome))
         return int(outcome.failure is not None)
@@ -99,15 +99,14 @@ class Function:
 
     def run(self, trial: Trial, allowance: Allowance) -> Outcome:
         self.scratch.renew()
-        original = self.scratch.original
+        reader = StackReader(self.scratch.original, self.is_own)
         with (
-            guarded(self.scratch, whole_process=False) as guard,
+            guarded(self.scratch, whole_process=False),
             loading.in_existing_functions(trial.files, self._functions if trial.files else ()),
-            loading.in_new_modules(trial.files, original),
             captured() as output,
         ):
-            outcome = run_trial(Program(self._call, original, self.is_own), trial, allowance)
-        outcome.output, outcome.refusal = output.getvalue(), guard.refusal
+            outcome = run_trial(self._call, reader, trial, allowance)
+        outcome.output, outcome.refusal = output.getvalue(), self.scratch.refusal
         return outcome
 
     @cached_property
@@ -117,13 +116,16 @@ class Function:
 
     def _call(self) -> Failure | None:
         result = self.function()
-        if str(getattr(result, "dtype", "")).endswith("bool"):  # of torch or NumPy
-            result = bool(result.all())
-        if isinstance(result, tuple | list) and any(part is False for part in result):
-            raise Misuse(
-                f"run returned a {type(result).__name__} with False in it; return one bool"
-            )
-        return Failure("returned False", "False", is_check=True) if result is False else None
+        parts = result if isinstance(result, tuple | list) else ()
+        if any(_is_false(part) for part in parts if not getattr(part, "ndim", 0)):
+            kind = type(result).__name__
+            raise Misuse(f"run returned a {kind} with False in it; return one bool")
+        return Failure("returned False", "False", is_check=True) if _is_false(result) else None
+
+
+def _is_false(value: Any) -> bool:
+    is_array = str(getattr(value, "dtype", "")).endswith("bool")  # of torch or NumPy
+    return not value.all() if is_array else value is False
 
 
 Subject = Script | Function

@@ -15,7 +15,7 @@ from ampteach.diagnose.bisect.patching.edits import Island, Kept
 from ampteach.diagnose.bisect.patching.source import Span
 from ampteach.diagnose.bisect.running import _torch_private as private
 from ampteach.diagnose.bisect.running.meetings import Meeting, Meetings, by_position_or_keyword
-from ampteach.diagnose.bisect.running.stack import RawStack, Stack, StackReader
+from ampteach.diagnose.bisect.running.stack import Stack, StackReader
 from ampteach.diagnose.bisect.running.work import MATMULS, multiply_adds
 from ampteach.diagnose.core.tensors import torch_name
 from ampteach.diagnose.experiment.changes import has_16_bits
@@ -43,7 +43,7 @@ class Survey:
     calls: dict[Stack, float] = field(default_factory=dict)  # 16-bit ones: their multiply-adds
     stores_weights: set[Stack] = field(default_factory=set)
     cast_tensors: list[Kept] = field(default_factory=list)  # the parts of a model that was cast
-    autocasts: list[Span] = field(default_factory=list)
+    autocasts: list[Span] = field(default_factory=list)  # the reader's 16-bit ones
     meetings: list[Meeting] = field(default_factory=list)
     formats: Counter[torch.dtype] = field(default_factory=Counter)  # how many calls had each
     beyond_fp16: set[Island] = field(default_factory=set)  # layers whose fp32 result is too large
@@ -65,9 +65,6 @@ class Surveyor(Mode):
         self._reader, self._asked = reader, asked
         self._peaks: dict[Island, Tensor] = {}
         self._survey = Survey()
-        self._calls: dict[RawStack, float] = {}
-        self._stores_weights: set[RawStack] = set()
-        self._autocasts: dict[RawStack, None] = {}
         self._meetings = Meetings(reader, asked.refused_at)
 
     @contextmanager
@@ -80,14 +77,7 @@ class Surveyor(Mode):
             yield
 
     def result(self, can_read: bool) -> Survey:
-        survey, decode = self._survey, self._reader.decode
-        for raw, work in list(self._calls.items()):
-            stack = decode(raw)
-            survey.calls[stack] = survey.calls.get(stack, 0) + work
-        survey.stores_weights = set(map(decode, self._stores_weights))
-        innermost = (frame for raw in self._autocasts for frame in decode(raw).frames[:1])
-        survey.autocasts = list(dict.fromkeys(frame.span for frame in innermost if frame.is_own))
-        largest = torch.finfo(torch.float16).max
+        survey, largest = self._survey, torch.finfo(torch.float16).max
         peaks = self._peaks.items() if can_read else ()
         survey.beyond_fp16 = {layer for layer, peak in peaks if peak > largest}
         survey.meetings = list(self._meetings.found.values())
@@ -100,21 +90,16 @@ class Surveyor(Mode):
         if name in _TO_NUMPY:
             self._see_conversion(args[0])
             return func(*args, **kwargs)
-        if name.endswith("_loss"):  # a loss takes mixed dtypes, and refuses them only in backward
-            args, kwargs = self._cast_at_meeting(name, args, kwargs) or (args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            if self._asked.casts:
+                result, args, kwargs = self._meetings.call(func, name, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
         except RuntimeError:
-            if (cast := self._cast_at_meeting(name, args, kwargs)) is None:
-                self._see(name, args, kwargs, None)
-                raise
-            args, kwargs = cast
-            result = func(*args, **kwargs)
+            self._see(name, args, kwargs, None)
+            raise
         self._see(name, args, kwargs, result)
         return result
-
-    def _cast_at_meeting(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._meetings.cast(name, args, kwargs) if self._asked.casts else None
 
     def _see(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         with private.modes_off():
@@ -130,45 +115,40 @@ class Surveyor(Mode):
                 return
             if name == "copy_" or (name in _CASTS and not gives_16_bits):
                 if self._asked.leftovers and survey.leftover is None:
-                    self._see_leftover(is_written=gives_16_bits, is_copied=name == "copy_")
-            else:
-                raw = self._reader.read()
-                self._calls[raw] = self._calls.get(raw, 0) + (work if gives_16_bits else 0)
-                if gives_16_bits:
-                    survey.formats[first.dtype] += 1
-                    if name in ("to", "half", "bfloat16", "type") and raw.called is None:
-                        self._see_cast(raw, args[0], first.dtype)
+                    stack = self._reader.read()
+                    # Loading a 16-bit checkpoint into fp32 weights does not count.
+                    if gives_16_bits or (stack.own_call and name != "copy_"):
+                        survey.leftover = stack.own_line
+                return
+            stack = self._reader.read()
+            survey.calls[stack] = survey.calls.get(stack, 0) + (work if gives_16_bits else 0)
+            if gives_16_bits:
+                survey.formats[first.dtype] += 1
+                if name in ("to", "half", "bfloat16", "type") and stack.called is None:
+                    self._see_cast(stack, args[0], first.dtype)
 
     def _see_conversion(self, tensor: Tensor) -> None:
         if tensor.dtype == torch.bfloat16:
-            stack = self._reader.decode(self._reader.read())
-            meeting = self._meetings.describe(stack, torch.float32, (tensor,), {})
+            meeting = self._meetings.describe(self._reader.read(), torch.float32, (tensor,), {})
             self._survey.conversions.append(meeting)
 
     def _see_default_dtype(self, set_default: Callable[..., None], dtype: torch.dtype) -> None:
-        frames = self._reader.decode(self._reader.read()).frames[:1] if dtype in HALF else ()
-        self._survey.default_dtypes += [frame.span for frame in frames if frame.is_own]
+        if dtype in HALF and (call := self._reader.read().own_call):
+            self._survey.default_dtypes.append(call)
         set_default(dtype)
-
-    def _see_leftover(self, is_written: bool, is_copied: bool) -> None:
-        """Loading a 16-bit checkpoint into fp32 weights does not count."""
-        frames = self._reader.decode(self._reader.read()).frames
-        if is_written or (frames and frames[0].is_own and not is_copied):
-            self._survey.leftover = next((f.span for f in frames if f.is_own), None)
 
     def _see_peak(self, result: Tensor) -> None:
         if not private.inside_functorch() and (layer := self._reader.read().called):
             peak = torch.linalg.vector_norm(result, math.inf)  # it stays on the device
             self._peaks[layer] = torch.maximum(peak, self._peaks.get(layer, peak))
 
-    def _see_cast(self, raw: RawStack, tensor: Tensor, dtype: torch.dtype) -> None:
+    def _see_cast(self, stack: Stack, tensor: Tensor, dtype: torch.dtype) -> None:
         """Note the part of a model that `model.to` and its like have come to, if they have."""
         if tensor.dtype == dtype or not self._reader.is_called_by(private.MODULE_CAST):
             return
-        self._stores_weights.add(raw)
-        frames, below = self._reader.decode(raw).frames, self._reader.frames_below_own_line()
+        self._survey.stores_weights.add(stack)
+        cast, below = stack.own_line, self._reader.frames_below_own_line()
         owners = [f.f_locals["self"] for f in below if f.f_code is private.MODULE_CAST]
-        cast = next((frame.span for frame in frames if frame.is_own), None)
         if cast is None or not owners:
             return
         names = [n for n, buffer in owners[-1].named_buffers(recurse=False) if buffer is tensor]
@@ -184,9 +164,8 @@ class Surveyor(Mode):
     def _see_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
         with private.modes_off():
             if weight is not None and weight.dtype in HALF:
-                raw = self._reader.read()
-                self._calls.setdefault(raw, 0)
-                self._stores_weights.add(raw)
+                self._survey.calls.setdefault(stack := self._reader.read(), 0)
+                self._survey.stores_weights.add(stack)
                 self._survey.formats[weight.dtype] += 1
 
     def _see_autocast(
@@ -196,4 +175,5 @@ class Surveyor(Mode):
         self._survey.asks_for_cuda |= autocast.device == "cuda" and not torch.cuda.is_available()
         if private.is_half_autocast(autocast):
             self._survey.uses_autocast = True
-            self._autocasts[self._reader.read()] = None
+            if (call := self._reader.read().own_call) and call not in self._survey.autocasts:
+                self._survey.autocasts.append(call)

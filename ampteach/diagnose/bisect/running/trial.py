@@ -1,5 +1,6 @@
 """One run: the seeds are fixed, the change is made, and the observers are put in place."""
 
+import os
 import random
 import sys
 import time
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ampteach.diagnose.bisect.isolation import TimedOut, time_limit
-from ampteach.diagnose.bisect.patching.loading import Files
+from ampteach.diagnose.bisect.patching.loading import Files, in_new_modules
 from ampteach.diagnose.bisect.running.failure import CUDA_ERROR, Failure, Misuse, of_error, of_hang
 from ampteach.diagnose.bisect.running.history import History, Recorder
 from ampteach.diagnose.bisect.running.stack import StackReader, launch
@@ -44,14 +45,6 @@ class Outcome:
     refusal: str | None = None  # why a write was stopped
 
 
-@dataclass(frozen=True)
-class Program:
-    call: Callable[[], Failure | None]
-    original: Callable[[str], str]  # the reader's name of a file that may be a copy
-    is_own: Callable[[str], bool]
-    emulation: Options = field(default_factory=Options)
-
-
 @dataclass
 class Allowance:
     """A run gets `seconds`, and as many again whenever it has trained in them, up to `most`."""
@@ -72,15 +65,21 @@ class Allowance:
         return time.time() - self._began
 
 
-def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
+def run_trial(
+    program: Callable[[], Failure | None],
+    reader: StackReader,
+    trial: Trial,
+    allowance: Allowance,
+    emulate_cuda: bool = False,
+) -> Outcome:
     recorder, watcher = Recorder(trial.nudge), Watcher([], [], Options())
     watcher.gives_way = True
-    reader = StackReader(program.original, program.is_own)
-    surveyor = Surveyor(reader, trial.survey or Asked())
+    surveyor, process = Surveyor(reader, trial.survey or Asked()), os.getpid()
     try:
         with ExitStack() as stack:
+            stack.enter_context(in_new_modules(trial.files, reader.original))
             stack.enter_context(_seeded())
-            stack.enter_context(program.emulation.emulation())
+            stack.enter_context(Options(emulate_cuda=emulate_cuda).emulation())
             stack.enter_context(recorder.hooks())
             if trial.survey or trial.change.dtype:  # a compiled graph would hide its lines
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -90,15 +89,15 @@ def run_trial(program: Program, trial: Trial, allowance: Allowance) -> Outcome:
             if trial.watch:
                 stack.enter_context(watcher)
             with time_limit(allowance.seconds, lambda: allowance.extension(recorder.passes)):
-                failure = launch(program.call)
-    except Misuse:
-        raise
+                failure = launch(program)
     except TimedOut:
         failure = of_hang(allowance.used())
     except (Exception, SystemExit) as error:
+        if isinstance(error, Misuse) or os.getpid() != process:  # a fork ends as it would anyway
+            raise
         if isinstance(error.__context__, KeyboardInterrupt):  # Lightning turns it into an exit
             raise error.__context__ from None
-        failure = of_error(error, program.original, program.is_own)
+        failure = of_error(error, reader)
     report = watcher.report() if trial.watch else None
     can_read = not (failure and failure.kind == CUDA_ERROR)  # what is on the device
     return Outcome(failure, recorder.result(can_read), surveyor.result(can_read), report)

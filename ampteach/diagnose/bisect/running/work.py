@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -47,7 +46,7 @@ _COUNTS: dict[Count, str] = {
 MATMULS = {name: count for count, names in _COUNTS.items() for name in names.split()}
 
 
-def multiply_adds(name: str, operands: list[Tensor], result: Any) -> float:
-    if name not in MATMULS or len(operands) < 2 or any(t.is_nested for t in operands):
+def multiply_adds(name: str, operands: list[Tensor], result: Tensor) -> float:
+    if len(operands) < 2 or any(t.is_nested for t in operands):
         return 0
     return MATMULS[name](operands, result)

@@ -9,7 +9,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache
 
 from ampteach.diagnose.bisect.patching.edits import (
     Block,
@@ -43,17 +43,22 @@ class Use:
 
     stack: Stack
     work: float
-    depth: int  # of the statement's frame in the stack
-    is_direct: bool  # no other statement lies between
+    span: Span  # the expression that the statement is executing
+    inner: list[Statement]  # those that lie between it and the work
+    outer: list[Statement]  # those that have called it, the nearest first
+
+    @property
+    def is_direct(self) -> bool:
+        return not self.inner
 
 
 class Places:
     def __init__(self, sources: Sources, suspects: set[Island]) -> None:
         self.sources, self._suspects = sources, suspects
+        self._statement_at = cache(lambda file, line: sources[file].statement_at(line))
         self._uses: dict[Statement, list[Use]] = defaultdict(list)
         self._own: set[Statement] = set()
         self._stores_weights: set[Statement] = set()
-        self._statements: dict[tuple[str, int], Statement | None] = {}
         self._cast_tensors: dict[Kept, None] = {}
         self._conversions: dict[Edit, None] = {}
         self._default_dtypes: dict[Span, None] = {}
@@ -67,9 +72,11 @@ class Places:
             if lines <= known:
                 continue
             self._lines |= lines
-            for order, (depth, statement) in enumerate(self._statements_of(stack)):
-                self._uses[statement].append(Use(stack, work, depth, is_direct=order == 0))
-                if stack.frames[depth].is_own:
+            chain = list(frames := self._statements_of(stack))
+            for depth, (statement, frame) in enumerate(frames.items()):
+                use = Use(stack, work, frame.span, chain[:depth], chain[depth + 1 :])
+                self._uses[statement].append(use)
+                if frame.is_own:
                     self._own.add(statement)
                 if stack in survey.stores_weights:
                     self._stores_weights.add(statement)
@@ -105,12 +112,7 @@ class Places:
 
     def callers(self, statement: Statement) -> list[Edit]:
         """The reader's statements that have led to this one, the nearest first."""
-        found = (
-            caller
-            for use in self._uses[statement]
-            for depth, caller in self._statements_of(use.stack)
-            if depth > use.depth and self.is_own(caller)
-        )
+        found = (s for use in self._uses[statement] for s in use.outer if self.is_own(s))
         return [Block(caller) for caller in sorted(dict.fromkeys(found), key=self.cost)]
 
     def stand_ins(self, statement: Statement) -> Iterator[list[Edit]]:
@@ -125,46 +127,39 @@ class Places:
         if self.stores_weights(statement):
             return self._parts_of_cast(statement)
         uses = self._uses[statement]
-        inner = {s for use in uses for d, s in self._statements_of(use.stack) if d < use.depth}
-        blocks = [e for e in self.candidates() if isinstance(e, Block) and e.statement in inner]
+        inner = {s for use in uses for s in use.inner}
+        blocks = [e for e in self.candidates() if isinstance(e, Block) and e.place in inner]
         islands = self._islands([(use.stack.called, use.work) for use in uses if use.is_direct])
         return [*self._own_arithmetic(statement), *blocks, *islands]
 
     def with_cast_back(self, edit: Edit, dtype: str) -> Edit:
-        if not isinstance(edit, Block) or self.stores_weights(edit.statement):
+        if not isinstance(edit, Block) or self.stores_weights(edit.place):
             return edit
-        possible = has_one_result(edit.statement, self.sources[edit.statement.file])
+        possible = has_one_result(edit.place, self.sources[edit.place.file])
         return replace(edit, cast_back=dtype) if possible else edit
 
     def casts_for(self, meeting: Meeting) -> list[Edit]:
         """At the reader's call, or else a block around it."""
-        frame = next((frame for frame in meeting.stack.frames if frame.is_own), None)
-        call = frame and self.sources[frame.span.file].expression_at(frame.span)
-        if frame and call:
+        span = meeting.stack.own_line
+        if span and (call := self.sources[span.file].expression_at(span)):
             operands = operands_of(call)
             shift = meeting.positional - sum(isinstance(k, int) and k >= 0 for k in operands)
             keys = [key - shift if isinstance(key, int) else key for key in meeting.operands]
             if shift in (0, 1) and keys and all(key in operands for key in keys):
-                return [Cast(frame.span, key, meeting.dtype) for key in keys]
+                return [Cast(span, key, meeting.dtype) for key in keys]
         return self.block_for(meeting)
 
     def block_for(self, meeting: Meeting) -> list[Edit]:
-        own = (s for d, s in self._statements_of(meeting.stack) if meeting.stack.frames[d].is_own)
-        return [*map(Block, islice(own, 1))]
+        own = [s for s, frame in self._statements_of(meeting.stack).items() if frame.is_own]
+        return [*map(Block, own[:1])]
 
-    def _statement_of(self, frame: Frame) -> Statement | None:
-        file, line = frame.span[:2]
-        if (file, line) not in self._statements:
-            self._statements[file, line] = self.sources[file].statement_at(line)
-        return self._statements[file, line] if frame.is_statement else None
-
-    def _statements_of(self, stack: Stack) -> list[tuple[int, Statement]]:
-        """With their depths, the innermost first. In a recursion each counts once."""
-        depths: dict[Statement, int] = {}
-        for depth, frame in enumerate(stack.frames):
-            if statement := self._statement_of(frame):
-                depths.setdefault(statement, depth)
-        return [(depth, statement) for statement, depth in depths.items()]
+    def _statements_of(self, stack: Stack) -> dict[Statement, Frame]:
+        """The innermost first. In a recursion each counts once."""
+        found: dict[Statement, Frame] = {}
+        for frame in stack.frames:
+            if frame.is_statement and (statement := self._statement_at(*frame.span[:2])):
+                found.setdefault(statement, frame)
+        return found
 
     def _computes(self, statement: Statement) -> bool:
         return any(use.is_direct for use in self._uses[statement])
@@ -172,7 +167,7 @@ class Places:
     def _is_in_reach(self, statement: Statement) -> bool:
         """No edit of the reader's covers a line that only a library's own threads run."""
         stacks = (use.stack for use in self._uses[statement] if use.is_direct)
-        return any(not self._own or any(frame.is_own for frame in s.frames) for s in stacks)
+        return any(not self._own or stack.own_line for stack in stacks)
 
     def _islands(self, modules: list[tuple[Island | None, float]]) -> list[Edit]:
         costs: dict[Island, float] = defaultdict(float)
@@ -200,7 +195,7 @@ class Places:
             return []
         stacks = (use.stack for uses in self._uses.values() for use in uses)
         islands = (stack.called or stack.enclosing for stack in stacks)
-        return [*dict.fromkeys(Fp32Weights(island.model) for island in islands if island)]
+        return [*dict.fromkeys(Fp32Weights(island.place) for island in islands if island)]
 
     def _parts_of_cast(self, statement: Statement) -> list[Edit]:
         def is_rewritable(cast: Span, argument: int | str | None) -> bool:
@@ -214,15 +209,15 @@ class Places:
         for use in (use for uses in self._uses.values() for use in uses if use.is_direct):
             if island := use.stack.called or use.stack.enclosing:
                 costs[island.name] += use.work
-        here = (kept for kept in self._cast_tensors if statement.holds(*kept.cast[:2]))
-        parts = [kept for kept in here if is_rewritable(kept.cast, kept.argument)]
+        here = (kept for kept in self._cast_tensors if statement.holds(*kept.place[:2]))
+        parts = [kept for kept in here if is_rewritable(kept.place, kept.argument)]
         return [*sorted(parts, key=lambda kept: (costs[kept.name], -kept.position))]
 
     def _own_arithmetic(self, statement: Statement) -> list[Edit]:
         """The statement without the models that it calls, if those calls can be taken out."""
         source, uses = self.sources[statement.file], self._uses[statement]
         inside = [use for use in uses if use.stack.called or not use.is_direct]
-        spans = {use.stack.frames[use.depth].span for use in inside if use.work}
+        spans = {use.span for use in inside if use.work}
         calls = set(filter(None, map(source.expression_at, spans)))
         node = source.enclosing(statement.first)[-1]
         if hasattr(node, "body") or value_to_extract(node) or all(use.work for use in uses):

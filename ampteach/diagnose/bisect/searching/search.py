@@ -11,20 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from ampteach.diagnose.bisect.patching.edits import (
-    Block,
-    Cast,
-    Edit,
-    NoWeightCache,
-    edited_files,
-    place_of,
-)
-from ampteach.diagnose.bisect.patching.source import Sources, Statement
+from ampteach.diagnose.bisect.patching.edits import Block, Cast, Edit, NoWeightCache
+from ampteach.diagnose.bisect.patching.patch import edited_files
+from ampteach.diagnose.bisect.patching.source import Sources, line_name
 from ampteach.diagnose.bisect.running.survey import Asked
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
 from ampteach.diagnose.bisect.runs import Runs
 from ampteach.diagnose.bisect.searching.places import Places
-from ampteach.diagnose.core.files import cell_number, name_of_line
 from ampteach.diagnose.core.tensors import torch_name
 from ampteach.diagnose.experiment.shrink import shrink
 from ampteach.fixes.fp32.nested import HALF
@@ -99,7 +92,7 @@ class Search:
         """Returns whether that was possible."""
         for found, edits in cure.edits.items():
             if edits == [found] and self._is_librarys(found):
-                options = self.places.stand_ins(found.statement)
+                options = self.places.stand_ins(found.place)
                 tried = (self._shrink(o, cure.without(found), self._has_runs_left) for o in options)
                 if (stand_in := next(filter(None, tried), None)) is None:
                     return False
@@ -112,7 +105,7 @@ class Search:
             before = self.share(cure)
             if others or not isinstance(block, Block) or before is None:
                 continue
-            parts = self.places.parts(block.statement)
+            parts = self.places.parts(block.place)
             if len(parts) < 2 or before > self._share_before() - SMALL_SHARE:
                 continue
             needed = self._shrink(parts, cure.without(found), self._has_runs_left) or []
@@ -129,7 +122,7 @@ class Search:
         """An fp32 result widens what follows it. Where it fits 16 bits, it is cast back at once."""
         survey = self._outcome(cure.all()).survey
         blocks = [edit for edit in cure.all() if isinstance(edit, Block) and not edit.hoisted]
-        own_work = sum(self.places.cost(block.statement) for block in blocks)
+        own_work = sum(self.places.cost(block.place) for block in blocks)
         expected = self._share_before() - own_work / (self._baseline.survey.multiply_adds or 1)
         share = 1 if survey.share_in_16_bits is None else survey.share_in_16_bits
         if not (survey.meetings or share < expected - SMALL_SHARE):
@@ -148,7 +141,7 @@ class Search:
         """A meeting that a cast does not end gets a block."""
         for _ in range(MOST_ROUNDS_OF_CASTS):
             meetings = self._outcome(cure.all()).survey.meetings
-            has_cast = {place_of(edit)[:2] for edit in cure.casts if isinstance(edit, Cast)}
+            has_cast = {edit.place[:2] for edit in cure.casts if isinstance(edit, Cast)}
             new: list[Edit] = []
             for meeting in meetings:
                 again = any(frame.span[:2] in has_cast for frame in meeting.stack.frames)
@@ -165,10 +158,10 @@ class Search:
         return self._baseline.survey.share_in_16_bits or 1
 
     def _is_librarys(self, edit: Edit) -> TypeGuard[Block]:
-        return isinstance(edit, Block) and not self.places.is_own(edit.statement)
+        return isinstance(edit, Block) and not self.places.is_own(edit.place)
 
     def _one_caller(self, edit: Edit) -> list[Edit] | None:
-        callers = self.places.callers(edit.statement) if isinstance(edit, Block) else []
+        callers = self.places.callers(edit.place) if isinstance(edit, Block) else []
         return next(([c] for c in callers[:MOST_CALLERS] if self._cures([c])), None)
 
     def _has_runs_left(self, needed: list[Edit]) -> bool:
@@ -188,7 +181,7 @@ class Search:
         return shrink(candidates, lambda edits: self._cures([*(given or []), *edits]), go_on)
 
     def _cures(self, edits: list[Edit]) -> bool:
-        cures = self._runs.passes(self._outcome(edits))
+        cures = self._runs.failure(self._outcome(edits)) is None
         if cures and (self.narrowest is None or len(edits) < len(self.narrowest)):
             self.narrowest = edits
         return cures
@@ -212,9 +205,7 @@ def _label(edits: list[Edit]) -> str:
     if len(edits) > 1:
         lines = all(isinstance(edit, Block) for edit in edits)
         return f"{len(edits)} {'lines' if lines else 'places'} in fp32"
-    place = place_of(edits[0])
-    if isinstance(place, Statement):
-        return f"{name_of_line(place.file, place.first, cell_number(place.file))} in fp32"
-    return (
-        f"module {name} in fp32" if (name := getattr(edits[0], "name", "")) else "the model in fp32"
-    )
+    if isinstance(edits[0], Block):
+        return f"{line_name(*edits[0].place[:2])} in fp32"
+    name = getattr(edits[0], "name", "")
+    return f"module {name} in fp32" if name else "the model in fp32"

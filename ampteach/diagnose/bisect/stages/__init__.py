@@ -1,1 +1,1 @@
-"""The stages of a bisection. Each makes its runs, and writes what they show into the evidence."""
+"""The stages of a bisection. Each makes its runs, and says no more than they have shown."""

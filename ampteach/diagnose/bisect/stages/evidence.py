@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ampteach.diagnose.bisect.patching.source import Sources
-from ampteach.diagnose.bisect.reporting import verdicts
 from ampteach.diagnose.bisect.reporting.result import Bisection
 from ampteach.diagnose.bisect.running.failure import Failure
 from ampteach.diagnose.bisect.running.trial import Outcome, Trial
@@ -17,16 +16,24 @@ AS_IT_IS = "as it is"
 class ComesAndGoes(Exception):
     """What the runs so far seemed to show may be chance."""
 
+    def __init__(self, noun: str, *ends: Failure | None) -> None:
+        before, now = (f"failed with {failure.text}" if failure else "passed" for failure in ends)
+        super().__init__(
+            "The failure comes and goes, so no run can show its cause: with the seeds fixed, the "
+            f"{noun} {before}, and then {now}. Look for an unseeded generator, a clock or a race. "
+            "It can also depend on torch.compile, which the first two runs switch off."
+        )
+
 
 class Evidence:
     def __init__(self, runs: Runs) -> None:
         self.runs, self.noun = runs, runs.subject.noun
         self.result = Bisection()
         self.sources = Sources()
+        self.baseline = self.fp32 = Outcome(None)  # the first run, and the fp32 control
         self.failure: Failure | None = None  # of the program as it is
         self.findings: list[Finding] = []  # of watch, on the program as it is
         self.ended_by_patch: Finding | None = None
-        self.controls: dict[str, Outcome] = {}
         self.search: Search | None = None
 
     def set_failure(self, outcome: Outcome) -> None:
@@ -37,16 +44,9 @@ class Evidence:
         before, now = self.failure, self.runs.failure(outcome)
         if not (before is now is None or (before and now and now.is_like(before))):
             self.result.symptom = self.result.symptom or (now and now.text)
-            raise ComesAndGoes(verdicts.comes_and_goes(self.noun, before, now))
+            raise ComesAndGoes(self.noun, before, now)
 
-    def control(self, name: str, trial: Trial) -> Outcome:
-        if name not in self.controls:
-            self.controls[name] = self.runs.run(name, trial)
-        self.note_control(name)
-        return self.controls[name]
-
-    def note_control(self, name: str) -> None:
-        outcome = self.controls[name]
+    def note_control(self, name: str, outcome: Outcome) -> None:
         failure = self.runs.failure(outcome)
         self.result.controls[name] = failure is None
         self.result.details[name] = failure.text if failure else self.runs.symptom.detail(outcome)
@@ -66,7 +66,7 @@ class Evidence:
     def _confirm_patch(self, patch: Trial) -> None:
         outcome = self.runs.run("the patch, again", patch)
         if failure := self.runs.failure(outcome):
-            raise ComesAndGoes(verdicts.comes_and_goes(f"patched {self.noun}", None, failure))
+            raise ComesAndGoes(f"patched {self.noun}", None, failure)
         if patch.watch and not self.findings_of(outcome):
             self.ended_by_patch = self.findings[0]
 

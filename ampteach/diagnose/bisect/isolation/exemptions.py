@@ -29,7 +29,7 @@ _ELSEWHERE = {  # where a library writes if its variable is not set
 }
 
 
-class Places:
+class Exemptions:
     """Made before the run's environment is set, since it reads the reader's."""
 
     def __init__(self, scratch: Scratch) -> None:
