@@ -11,8 +11,8 @@ FAMILIES = {
     "Symptoms": "lost_batches lost_updates standing_still non_finite_state poisoned_buffer "
     "divergence no_gradient",
     "Where a NaN or inf comes from": "bad_input overflow underflow singularity masked_singularity "
-    "rounded_singularity masked_row empty_mean precondition lost_constant lost_epsilon "
-    "optimizer_nan rounded_state untraced",
+    "rounded_singularity masked_row leaked_mask empty_mean precondition lost_constant "
+    "lost_epsilon optimizer_nan rounded_state untraced",
     "The loss scale": "never_unscaled unscaled_twice clipped_before_unscale lost_scale kept_scale "
     "plain_step stale_gradient scaler_rebuilt schedule_on_skips scale_collapse gradient_underflow",
     "Rounding that gives wrong numbers": "swallowed_update swallowed_sum cancellation "

@@ -206,6 +206,12 @@ in_forward(
     "y = weights",
 )
 in_forward(
+    "leaked_mask",
+    "masked = (torch.arange(32) == 3)[:, None].expand(32, 8)",
+    "result = x.masked_fill(masked, -torch.inf).amax(-1)\nFIX",
+    "y = result",
+)
+in_forward(
     "empty_mean",
     "losses, mask = x.float().square(), torch.full((32, 8), i != 3)",
     "loss = losses[mask].mean()  # broken\nFIX",

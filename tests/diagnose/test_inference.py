@@ -245,3 +245,31 @@ def test_views_of_meta_tensors_are_not_read():
         torch.zeros(4, 4, device="meta")[2].add_(1)
         loud()(inputs(1))
     assert complete(watcher).findings == []
+
+
+@pytest.mark.parametrize("size", [1.0, 6e4])
+def test_nan_logits_behind_an_argmax(size, level):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), loops.Apply(lambda x: x.argmax(-1)))
+    nn.init.ones_(model.half()[0].weight)
+    with ampteach.watch(level=level) as watcher, torch.no_grad():
+        model(torch.full((4, 8), size).half())
+    report = complete(watcher)
+    if level == "light":
+        assert "floating-point" in report.caveat
+    else:
+        assert kinds(report) == ["overflow"] * (size > 1)
+
+
+@pytest.mark.parametrize("tokens", [0, 4])
+def test_a_nan_result_that_the_loop_takes_out_through_numpy(tokens):
+    model, mask = nn.Linear(8, 8).half(), (torch.arange(4) < tokens).half()[:, None]
+    with ampteach.watch() as watcher, torch.no_grad():
+        ((model(torch.ones(4, 8).half()) * mask).sum(0) / mask.sum()).numpy()
+    assert str(complete(watcher)).startswith("No finding" if tokens else "A result that the loop")
+
+
+def test_an_output_that_has_overflowed_downwards_everywhere():
+    model = nn.Sequential(nn.Linear(8, 8), loops.Apply(lambda x: -(x + 300) * (x + 300))).half()
+    with ampteach.watch() as watcher, torch.no_grad():
+        model(torch.ones(4, 8).half())
+    assert kinds(complete(watcher)) == ["overflow"]

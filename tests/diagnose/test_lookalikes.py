@@ -1,6 +1,7 @@
 """Sound loops beside the faults that they resemble: only the fault gets a finding."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -282,6 +283,7 @@ MASK = torch.zeros(32, 8).index_fill(0, torch.tensor(3), -1e6)
         (lambda x: x.masked_fill(x == x.min(), -1e6), "lost_constant"),
         (lambda x: x + MASK, "lost_constant"),
         (lambda x: MASK, "lost_constant"),
+        (lambda x: x + MASK[:, :1], "lost_constant"),
     ],
 )
 def test_an_outlier_is_no_constant(spoil, kind):
@@ -301,6 +303,7 @@ LENGTHS = KNOWN.sum(1).float()
         (lambda x: x.sum(1) / KNOWN.sum(1), "empty_mean"),
         (lambda x: x.sum(1) / KNOWN.sum(1).float(), "empty_mean"),
         (lambda x: x.sum(1) / KNOWN.float().sum(1), "empty_mean"),
+        (lambda x: 2 * x.sum(1) / ((KNOWN.sum(1) + KNOWN.sum(1)) / 2), "empty_mean"),
         (lambda x: x.sum(1) / LENGTHS, "empty_mean"),
         (lambda x: x[3].sum() / len(x[3][KNOWN[3]]), "empty_mean"),
         (lambda x: x[3].sum() / x[3].abs().sum(), "singularity"),
@@ -315,3 +318,156 @@ def test_zero_over_zero_is_a_mean_only_if_a_sum_is_divided_by_a_count(divide, ki
         return divide(x).mean() if i == 6 else x.mean()
 
     assert first_kind(loss) == [kind]
+
+
+BANNED = torch.arange(8) == 7
+NO_KEY = (torch.arange(32) == 3)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("reduce", "operator"),
+    [
+        (lambda x: x.masked_fill(NO_KEY, -torch.inf).amax(1).mean(), "amax"),
+        (lambda x: x.masked_fill(NO_KEY, -torch.inf).logsumexp(1).mean(), "logsumexp"),
+        (lambda x: torch.where(NO_KEY, torch.inf, x).amin(1).mean(), "amin"),
+        (
+            lambda x: F.cross_entropy(
+                x.masked_fill(BANNED, -torch.inf), torch.zeros(32).long(), label_smoothing=0.1
+            ),
+            "sum",
+        ),
+    ],
+)
+def test_a_mask_that_leaks_is_no_bad_data(reduce, operator):
+    built = loops.amp(loops.mlp(8), lambda model, i: reduce(model(loops.data()[0]).float()), BF16)
+    first = watched(built, 3).findings[0]
+    assert first.kind == "leaked_mask" and f"Then {operator}, on line" in first.cause
+
+
+def test_an_infinity_that_is_put_into_the_data_is_bad_data():
+    def loss(model, i):
+        x, y = loops.data()
+        y[3, 0] = torch.inf
+        return (model(x) - y).square().mean()
+
+    assert first_kind(loss) == ["bad_input"]
+
+
+def test_rounding_is_not_ruled_out_behind_a_selection():
+    def loss(model, i):
+        x = model(loops.data()[0])
+        return x.float()[(x * 0 + 1).sigmoid().pow(0) > 0.999].mean()
+
+    (first, *_) = watched(loops.amp(loops.mlp(), loss, BF16), 3).findings
+    assert first.kind == "empty_mean" and "not known whether rounding" in first.cause
+
+
+# optimizer_nan and non_finite_state
+
+
+@pytest.mark.parametrize("spoils", ["weights", "gradients"])
+def test_the_optimizer_is_not_blamed_for_what_the_loop_wrote(spoils, level):
+    def between(scaler, optimizer):
+        scaler.unscale_(optimizer)
+        tensor = model[2].bias.data if spoils == "weights" else model[2].bias.grad
+        if optimizer.state:
+            tensor.copy_((tensor * 0) / (tensor * 0))
+
+    model = loops.mlp()
+    report = watched(loops.amp(model, between=between, init_scale=4.0), 4, level=level)
+    assert "step made" not in str(report)
+    assert level == "light" or kinds(report) == ["singularity"]
+
+
+def test_a_learning_rate_of_nan_is_named(level):
+    model, optimizer, step = loops.amp(loops.mlp(), dtype=BF16)
+    optimizer.param_groups[0]["lr"] = torch.nan
+    (finding,) = watched((model, optimizer, step), 2, level=level).findings
+    assert "learning rate is nan" in finding.cause
+
+
+def test_huge_state_of_an_optimizer_that_is_gone_is_finite(level):
+    def train():
+        built = loops.amp(loops.mlp(), lambda m, i: loops.mse(m, i) * (1e14 if i == 8 else 1), BF16)
+        for i in range(12):
+            built[2](i)
+
+    with ampteach.watch(level=level) as watcher:
+        train()
+        gc.collect()
+    assert observed(complete(watcher)) == []
+
+
+# Sound loops that must not even be stopped
+
+
+def unstopped(built, steps, level="full"):
+    return watched(built, steps, level=level, stop=True)
+
+
+def test_a_weight_that_is_cast_and_then_edited_in_place():
+    with ampteach.watch(stop=True) as watcher, torch.no_grad():
+        model = loops.mlp(8).bfloat16()
+        model[2].weight.add_(torch.randn(8, 32).bfloat16())
+        model(loops.data()[0].bfloat16())
+    assert kinds(complete(watcher)) == []
+
+
+@pytest.mark.parametrize(("bound", "unscaled"), [(torch.inf, True), (1e12, False)])
+def test_a_norm_that_is_only_logged_while_the_scaler_skips(bound, unscaled):
+    def log(scaler, optimizer):
+        if unscaled:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), bound)
+
+    model = loops.mlp()
+    report = unstopped(loops.amp(model, between=log, init_scale=2.0**20), 14)
+    assert observed(report) == [] and report.applied < 14
+
+
+def test_a_mask_that_grows_in_a_buffer(level):
+    def loss(model, i):
+        model.mask = torch.full((i + 1, i + 1), -torch.inf).triu(1)
+        return loops.mse(model, i)
+
+    model = loops.mlp()
+    model.mask = nn.Buffer(torch.zeros(1, 1))
+    seen = observed(unstopped(loops.amp(model, loss, BF16), 12, level))
+    assert seen == ["poisoned_buffer"] * (level == "light")
+
+
+def test_a_policy_that_gets_its_first_reward_late(level):
+    def loss(model, i):
+        return loops.mse(model, i) * (i in (14, 31, 32))
+
+    model = loops.mlp()
+    built = loops.amp(model, loss, BF16, torch.optim.Adam(model.parameters(), 1e-2))
+    assert "not seen to learn" not in str(unstopped(built, 52, level))
+
+
+def test_an_output_with_an_infinity_that_is_meant(level):
+    model = nn.Sequential(nn.Linear(8, 32), loops.Apply(lambda x: x.fill_diagonal_(torch.inf)))
+    with ampteach.watch(level=level, stop=True) as watcher, torch.no_grad():
+        for _ in range(8):
+            model.bfloat16()(loops.data()[0].bfloat16())
+    assert kinds(complete(watcher)) == []
+
+
+def test_a_scaler_that_finds_its_scale_below_one(level):
+    built = loops.amp(loops.mlp(), lambda model, i: 5e6 * loops.mse(model, i))
+    report = watched(built, 20, level=level)
+    built = loops.amp(loops.mlp(), lambda model, i: 5e6 * loops.mse(model, i))
+    assert kinds(report) == ["scale_collapse"] and unstopped(built, 45, level).applied >= 10
+
+
+def test_weights_that_are_restored_after_a_sweep_are_usable(level):
+    model = loops.mlp()
+    saved = copy.deepcopy(model.state_dict())
+    with ampteach.watch(level=level) as watcher:
+        for lr in (30, 1e-2):
+            model.load_state_dict(saved)
+            built = loops.amp(model, dtype=BF16, optimizer=torch.optim.Adam(model.parameters(), lr))
+            for i in range(16):
+                built[2](i)
+    report = complete(watcher)
+    assert kinds(report) == ["divergence"] and report.state["weights"] == "usable"

@@ -527,14 +527,14 @@ def test_an_optimizer_that_holds_a_small_part_of_the_model(body, level):
     model[0].requires_grad_(body != "frozen")
     with ampteach.watch(level=level) as watcher:
         for _ in range(12):
-            model.zero_grad()
+            (optimizer if "own" in body else model).zero_grad()
             loss_of((lambda x: model[2](model[0](x))) if "own" in body else model).backward()
             optimizer.step()
             for weight in model[0].parameters() if "hand" in body else ():
                 weight.data -= 0.01 * weight.grad
     report = complete(watcher)
     assert observed(report) == ["standing_still"] * (body == "left out")
-    assert str(report).startswith("288 of the 321" if body == "left out" else "No finding")
+    assert str(report).startswith("288 of 321" if body == "left out" else "No finding")
 
 
 @pytest.mark.parametrize("scheduled", [False, True])
@@ -565,3 +565,59 @@ def test_a_rate_that_is_too_low_after_its_warm_up(stair, level):
             optimizer.step()
             schedule.step()
     assert kinds(complete(watcher))[0] == "swallowed_update"
+
+
+def stalling(how, level):
+    """A run that trains for 12 steps of 64."""
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with ampteach.watch(level=level) as watcher:
+        for i in range(64):
+            stalled = how if i >= 12 else None
+            if how == "other weights" and i == 12:
+                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+            if stalled != "no step":
+                model.zero_grad()
+            with torch.set_grad_enabled(stalled != "no grad mode"):
+                loss = loss_of(model) * (stalled != "no labels")
+            if stalled in ("a stand-in", "no backward"):
+                loss = (loss * 0) / 0
+            if stalled == "a stand-in":
+                loss = 0 * sum(weight.sum() for weight in model.parameters())
+            if loss.requires_grad and stalled != "no backward":
+                loss.backward()
+            if stalled != "no step":
+                optimizer.step()
+    return complete(watcher)
+
+
+@pytest.mark.parametrize(
+    ("how", "headline"),
+    [
+        (None, "No finding"),
+        ("no step", "52 of 64 backward passes came after the last step"),
+        ("no grad mode", "52 of 64 steps had no backward"),
+        ("no labels", r"On at least \d+ of 64 updates, every gradient was 0"),
+        ("other weights", "321 of 321 trainable elements get gradients"),
+    ],
+)
+def test_a_run_that_stops_training_after_a_healthy_start(how, headline, level):
+    report = stalling(how, level)
+    assert len(observed(report)) == bool(how) and re.match(headline, str(report)), report
+
+
+@pytest.mark.parametrize("how", ["a stand-in", "no backward"])
+def test_a_nan_loss_that_is_dropped_while_the_optimizer_steps_on(how):
+    report = stalling(how, "full")
+    assert kinds(report) == ["singularity", "lost_batches"] and "52 of 64" in str(report)
+
+
+@pytest.mark.parametrize(("spoiled", "seen"), [(31, ["overflow"]), (3, [])])
+def test_a_loss_over_the_few_entries_that_are_finite(spoiled, seen):
+    def loss(model, i):
+        each = model(loops.data()[0]).abs()[:, 0] + 1
+        each = each * 300 * (1 + 299 * (torch.arange(32) < spoiled)).half()
+        return each[each.isfinite()].float().mean() / 300
+
+    report = watched(loops.amp(loops.mlp(), loss, init_scale=1.0), 12)
+    assert observed(report) == seen and ("the loop hid that" in str(report)) == bool(seen)

@@ -107,7 +107,8 @@ class ModelHooks:
         # An object that has no tensors as a container may have them as attributes.
         found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", None)))
         outputs = all_local(found)
-        if len(outputs) > MOST_OUTPUTS or (result is not None and not found):
+        seen = found if self.run.full else outputs  # the floats behind an argmax need operators
+        if len(outputs) > MOST_OUTPUTS or (result is not None and not seen):
             self.run.coverage.missed_outputs = True
         del outputs[MOST_OUTPUTS:]
         event = new_event(self.run, events.Output, tensors=tuple(outputs), **mode)

@@ -107,7 +107,8 @@ class Call:
             "phase": self.phase,
             "op": self.label,
             "operands": [
-                describe_type(v) if readable(v) and self.gone(v) else describe(v) for v in shown
+                describe_type(v) if readable(v) and self.overwritten(v) else describe(v)
+                for v in shown
             ],
             "node": self.number,
         }

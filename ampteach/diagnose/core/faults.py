@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ampteach.diagnose.core.precedence import OUT_OF_RANGE, ROWS, UNTRACED
+from ampteach.diagnose.core.precedence import IN_THE_DATA, OUT_OF_RANGE, ROWS, UNTRACED
 from ampteach.diagnose.core.sites import Site
 
 OUTPUT = "the model's output"  # what damage has reached in inference or validation
@@ -71,6 +71,10 @@ class Fault:
     @property
     def is_overflow(self) -> bool:
         return self.kind == OUT_OF_RANGE
+
+    @property
+    def is_in_the_data(self) -> bool:
+        return self.kind == IN_THE_DATA
 
     @property
     def is_traced(self) -> bool:

@@ -17,6 +17,7 @@ class Row(NamedTuple):
 OUT_OF_RANGE = "overflow"
 UNTRACED = "untraced"  # the origin was not seen
 UNDEFINED = "singularity"
+IN_THE_DATA = "bad_input"
 # A sound metric is NaN too if it has nothing to count, or if the data has gaps.
 OF_SOUND_METRICS = ("empty_mean", "bad_input", "untraced", "precondition")
 OF_ONE_ROUNDING = ("cancellation", "underflow")  # a rerun of the forward pass alone shows them
@@ -62,6 +63,7 @@ ROWS = {
     "underflow": Row(),
     "overflow": Row(),
     "masked_row": Row(),
+    "leaked_mask": Row(),
     "singularity": Row(),
     "masked_singularity": Row(replaces=("singularity", "overflow")),
     "optimizer_nan": Row(),
@@ -113,8 +115,10 @@ ASKED = {
     "Arrival": (
         "PoisonedBuffer.out_of_a_buffer",
         "Untraced.from_elsewhere",
+        "LeakedMask.written",
         "BadInput.written",
     ),
+    "Passage": ("LeakedMask.reduced",),
     "Damage": (
         "Dependence.wrecked",
         "BadInput.from_the_start",

@@ -76,6 +76,14 @@ class Comeback:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """A deliberate infinity is still in the result of an operator that reduces its tensor."""
+
+    call: Call
+    earlier: Fault
+
+
+@dataclass(frozen=True)
 class Arrival:
     """An operator is given a non-finite value that no watched arithmetic has made."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from ampteach.diagnose.core import _torch_private as private
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.coverage import Coverage
 from ampteach.diagnose.core.faults import Fault, Moment
 from ampteach.diagnose.core.optimizers import OptimizerRecord
@@ -44,13 +45,15 @@ class Run:
         self.locator, self.meter, self.coverage = Locator(), Meter(), Coverage()
         self.optimizers: WeakKeyDictionary[Optimizer, OptimizerRecord] = WeakKeyDictionary()
         self.notes: dict[str, None] = {}
+        self.device_type_of: Callable[[Tensor], str] = lambda tensor: tensor.device.type
+        """As the script sees it, which may be on an emulated GPU."""
         # The rest is filled in only while tracing.
         self.origin: Callable[[Sequence[Tensor]], Fault | None] = lambda tensors: None
         """The fault behind the non-finite values in some tensors."""
         self.gradient_origin: Callable[[OptimizerRecord], Fault | None] = lambda optimizer: None
         """The fault behind an optimizer's non-finite gradients. It waits for the device."""
-        self.has_learnt: Callable[[Tensor], bool] = lambda loss: False
-        """Whether this step's loss would be higher with weights of 0. It waits for the device."""
+        self.has_learnt: Callable[[list[Call], Tensor], bool] = lambda calls, loss: False
+        """Whether the loss of those calls is higher with weights of 0. It waits for the device."""
         self.last_site: dict[str | None, Site] = {}  # of each module's latest forward operator
         self.writers, self.casts = Writers(), Casts()
         self.recent = Tape(RECENT_CALLS, RECENT_BYTES)  # this step's forward calls

@@ -91,15 +91,18 @@ def node_calls(last: Call | None) -> list[Call]:
 def stretch(calls: Sequence[Call], targets: Iterable[Tensor]) -> list[Call]:
     """The calls that `targets` depend on, in the order in which they ran.
 
-    What an opaque call has made counts as given.
+    What an opaque call has made counts as given. So does a result that has since become the `.data`
+    of its own operand, as in `model.half()`: the operand's old values are gone.
     """
     wanted = {storage_id(tensor) for tensor in targets}
     found = []
     for call in reversed(calls):
         if made := wanted.intersection(map(storage_id, call.outputs())):
+            given = set(map(storage_id, call.arguments()))
+            fresh = not call.operator.mutable and call.name != "lift_fresh"
             if not call.operator.mutable:
                 wanted -= made
-            if not call.operator.opaque:
+            if not (call.operator.opaque or (fresh and made & given)):
                 found.append(call)
-                wanted.update(map(storage_id, call.arguments()))
+                wanted |= given
     return found[::-1]

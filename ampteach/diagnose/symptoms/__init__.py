@@ -7,6 +7,7 @@ headline. Importing a file registers its check.
 
 from ampteach.diagnose.symptoms import (  # noqa: F401
     divergence,
+    hidden_values,
     left_out,
     lost_batches,
     lost_updates,

@@ -16,9 +16,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.check import Check, at_once, explains, when_read
 from ampteach.diagnose.core.events import Backward, BackwardDone, End, Recovered, StepEnd, Update
@@ -34,7 +34,7 @@ _IF_NOT_MEANT = "# If no target or loss weight was meant to grow, try a lower le
 DIVERGENCE = Kind(
     "divergence",
     heading="Training diverges",
-    observed_heading="The loss has risen far above its start",
+    observed_heading="The magnitude of the loss has grown far beyond its start",
     found_when="The norm of a weight matrix grows 3 times, and the same model's loss overflows, "
     "stays 10 times above its start for 10 steps, or keeps rising to 1,000 times its start (a "
     "million times if it is negative). Any other rise of the loss is an observation. So is a rise "
@@ -53,6 +53,7 @@ DIVERGENCE = Kind(
 FIRST_LOSSES = 5  # the largest of them is where the loss started
 SMALLEST_START = 0.1
 LOSS_RISE, WEIGHT_GROWTH, GROWTH_UPDATES = 10, 3, 5
+NOTABLE_GROWTH = 1.1
 RUNAWAY, NEGATIVE_RUNAWAY = 1000, 1e6  # times the start, and as a magnitude
 BEYOND_ANY_TARGET = NEGATIVE_RUNAWAY**2  # the squared error of such a value
 MEASURED_STEPS = 50  # of a rise, on which the gradient is asked
@@ -92,6 +93,14 @@ class Course:
         self._began_at_zero: set[int] = set()
         self._update: Fault | None = None  # the latest
         self.rise: _Rise | None = None
+        self.storage: ref[UntypedStorage] | None = None  # of the first weight
+
+    def has_rolled_back(self, earlier: "Course") -> bool:
+        """Whether it has another optimizer's weights, at their size from before they diverged."""
+        same = self is not earlier and self.storage and self.storage == earlier.storage
+        if not (same and earlier.rise and self._norms):
+            return False
+        return math.hypot(*self._norms[-1]) <= NOTABLE_GROWTH * math.hypot(*earlier.rise.norms)
 
     def see_loss(self, site: Site, loss: float) -> None:
         size, first = abs(loss), self._first_losses.setdefault(site, [])
@@ -144,6 +153,8 @@ class Course:
             return None
         growth = self._growth(rise.norms if rise else self._norms[0])
         cause = f"The weight matrix that grew most has {growth:.3g} times its earlier norm."
+        if growth < NOTABLE_GROWTH:
+            cause = "The weights have hardly grown."
         if rise:
             start = f"{'at most ' * (rise.start == SMALLEST_START)}{rise.start:.3g}"
             rose = f"The magnitude of the loss rose from {start} to {abs(rise.loss):.3g}."
@@ -200,6 +211,9 @@ class Divergence(Check):
         course = self._courses.setdefault(event.optimizer, Course())
         if not event.optimizer.applied:
             self._see_weights(course, event)
+            course.storage = (storage := event.optimizer.first_storage()) and ref(storage)
+            if self._diverged and course.has_rolled_back(self._diverged[0]):
+                self._diverged[0].rise, self._diverged = None, None
 
     @when_read(StepEnd)
     def see_update(self, event: StepEnd) -> Iterator[Verdict]:

@@ -1,16 +1,17 @@
-"""A model of which the optimizers hold only a small part, although the rest gets gradients too.
+"""Weights that get gradients and are in no optimizer, if they outnumber those that are trained.
 
-That happens when a layer is replaced or unfrozen after the optimizer was built. A linear probe may
-mean it, so this is an observation and a caveat. A model that no optimizer holds at all is not
-counted: it may be a teacher, or a part of the loss.
+That happens when a layer is replaced or unfrozen after the optimizer was built, or when one of two
+optimizers is never stepped. A linear probe may mean it, so this is an observation and a caveat. A
+model that no optimizer holds at all counts only if the loop clears its gradients: any other may be
+a teacher, or a part of the loss.
 """
 
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import StepEnd
+from ampteach.diagnose.core.events import Backward, StepEnd
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
@@ -18,47 +19,53 @@ from ampteach.diagnose.core.tensors import local
 from ampteach.diagnose.symptoms.standing_still import STANDING_STILL, checksum
 
 _IF_NOT_MEANT = (
-    "# If they should train, build the optimizer after the model's last change, from\n"
-    "# model.parameters(). If not, say so with requires_grad_(False), which also saves time."
+    "# If they should train, build their optimizer after the model's last change, and step it.\n"
+    "# If not, say so with requires_grad_(False), which also saves time."
 )
 
 
 class LeftOut(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._checksums: dict[int, Tensor] = {}  # of each model's largest such weight, by its id
+        self._cleared: set[int] = set()  # the ids of the weights that began a step without .grad
+        self._largest: tuple[int, Tensor] | None = None  # its id, and its latest checksum
         self._observed: Fault | None = None
+
+    @at_once(Backward)
+    def see_cleared(self, event: Backward) -> None:
+        if event.close and not event.when.micro_batch:
+            self._cleared = {id(p) for _, p in self.run.named_parameters() if p.grad is None}
+
+    def _sort_weights(self) -> tuple[set[Tensor], dict[Tensor, str]]:
+        """The models' weights that an optimizer holds, and those left out, with their names."""
+        held, trained, left_out = set(map(id, self.run.optimized())), set(), {}
+        for model in [module for module, name in self.run.locator.names.items() if not name]:
+            named = list(self.run.named_parameters(model))
+            trained |= (own := {p for _, p in named if id(p) in held})
+            for name, p in named:
+                if id(p) not in held and p.grad is not None and (own or id(p) in self._cleared):
+                    left_out[p] = f"{type(model).__name__}'s {name}"
+        return trained, left_out
 
     @at_once(StepEnd)
     def measure(self, event: StepEnd) -> None:
         if not event.close:
             return
-        held = set(map(id, self.run.optimized()))
-        before, self._checksums = self._checksums, {}
-        for model in [module for module, name in self.run.locator.names.items() if not name]:
-            if found := self._most_of(model, held):
-                key, weight, cause = found
-                now = self._checksums[key] = checksum(weight)
-                if key in before and "left out" not in event.readings.about:
-                    # Something other than a watched optimizer may update them.
-                    event.readings.add("left out", self.run.meter.values(before[key] == now))
-                    event.readings.about["left out"] = cause
-
-    def _most_of(self, model: nn.Module, held: set[int]) -> tuple[int, Tensor, str] | None:
-        """The id and the shard of the largest weight that is left out, and a sentence."""
-        named = dict(self.run.named_parameters(model))
-        trained = sum(p.numel() for p in set(named.values()) if id(p) in held)
-        others = {p: n for n, p in named.items() if id(p) not in held and p.grad is not None}
-        left_out = sum(p.numel() for p in others)
-        if not left_out > trained > 0:
-            return None
-        largest = max(others, key=Tensor.numel)
-        cause = (
-            f"{left_out:,} of the {left_out + trained:,} trainable elements of "
-            f"{type(model).__name__} get gradients, but no watched optimizer holds them. "
-            f"{others[largest]} is among them, and has not changed."
-        )
-        return None if (shard := local(largest)) is None else (id(largest), shard, cause)
+        trained, left_out = self._sort_weights()
+        inside, outside = (sum(p.numel() for p in weights) for weights in (trained, left_out))
+        before, self._largest = self._largest, None
+        if (
+            outside <= inside
+            or (shard := local(largest := max(left_out, key=Tensor.numel))) is None
+        ):
+            return
+        self._largest = id(largest), checksum(shard)
+        if before and before[0] == id(largest):  # the loop may update it in another way
+            event.readings.add("left out", self.run.meter.values(before[1] == self._largest[1]))
+            event.readings.about["left out"] = (
+                f"{outside:,} of {outside + inside:,} trainable elements get gradients, but are in "
+                f"no optimizer that was seen. {left_out[largest]} is among them, and stands still."
+            )
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> None:
@@ -68,5 +75,5 @@ class LeftOut(Check):
 
     def sum_up(self, summary: Summary) -> None:
         if fault := self._observed:
-            summary.caveats.append(fault.cause)
+            summary.caveats += [] if summary.caveats else [fault.cause]
             summary.observations.append(replace(fault, fix=_IF_NOT_MEANT, may_be_precision=False))

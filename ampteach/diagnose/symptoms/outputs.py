@@ -2,7 +2,9 @@
 
 Without gradients, such an output is damage at once. With them it is held back, since a loop may
 test its loss and skip the batch: if training then goes on, `lost_batches` counts that batch. A NaN
-that the loop reads after a pass without gradients is a validation metric.
+that the loop reads after a pass without gradients is a validation metric, and so is the last result
+that it computes before the next pass. A model that returns only indices is judged by its last
+floats.
 """
 
 import linecache
@@ -16,14 +18,22 @@ from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, End, Forward, NanRead, OperatorFailed, Output
-from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Verdict
+from ampteach.diagnose.core.events import (
+    Backward,
+    End,
+    Event,
+    Forward,
+    NanRead,
+    OperatorFailed,
+    Output,
+)
+from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Suspicion, Verdict
 from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.precedence import OF_SOUND_METRICS, UNDEFINED, UNTRACED
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.summary import Summary
-from ampteach.diagnose.core.tensors import all_finite, all_local, finite, tensors_in
+from ampteach.diagnose.core.tensors import all_finite, all_local, finite, has_memory, tensors_in
 
 SEARCHED_FRAMES = 4  # the innermost of an exception, for a non-finite variable
 METRIC = "a metric that the loop reads"
@@ -43,6 +53,7 @@ class Outputs(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._held: dict[bool, Damage] = {}  # by whether the model was in training mode
+        self._unproved: Damage | None = None  # a +inf whose origin the light level has not seen
         self._printed: Damage | None = None  # a NaN loss that the loop has read
         self._last = Output()
         self._last_damage: Damage | None = None  # of that output
@@ -50,6 +61,7 @@ class Outputs(Check):
         self._reported: Fault | None = None
         self._failed: tuple[str, Fault] | None = None  # an operator's error, and its bad operand
         self._inf_is_meant = self._last_was_bad = False
+        self._mostly_nan = False  # such a metric is a whole tensor
         self._warming_up = False  # on an input from torch.empty
         self._metric: Fault | None = None  # the first NaN metric that may be meant
 
@@ -72,6 +84,11 @@ class Outputs(Check):
             tensor for tensor, value in zip(event.tensors, largest, strict=False) if _is_bad(value)
         ]
         origin = self.run.origin(bad) if bad else self._negative_overflow(event.tensors)
+        if not (largest or event.grad_enabled) and (last := self._last_nan(event)) is not None:
+            origin = self.run.origin([last])
+        if self._unproved and self.run.stage is Stage.TRACING:
+            yield from [] if origin and origin.on_purpose else [self._unproved]
+            self._unproved = None
         if origin and origin.on_purpose:
             self._inf_is_meant = True
             yield Retraction(event.fault(UNTRACED))
@@ -79,17 +96,42 @@ class Outputs(Check):
             damage = self._last_damage = Damage(origin, OUTPUT, event.when, "forward", event.site)
             if event.grad_enabled:
                 self._held.setdefault(event.training, damage)
+            elif self._may_be_meant(largest):
+                self._unproved = self._unproved or damage
+                yield Suspicion()
             else:
                 yield damage
 
+    def _may_be_meant(self, largest: list[float]) -> bool:
+        """The next pass is traced to tell whether a +inf is. A step to be saved cannot wait."""
+        untraced = self.run.stage is Stage.MONITORING and not self.run.save_to
+        return untraced and not any(map(math.isnan, largest))
+
     def _negative_overflow(self, outputs: tuple[Tensor, ...]) -> Fault | None:
-        """A -inf that a layer has computed is no mask."""
+        """A -inf that a layer has computed is no mask, and nor is one that fills the output."""
         for output in outputs:
             origin = self.run.origin([output])
-            computed = origin and origin.is_overflow and origin.op in PRODUCTS - {"baddbmm"}
-            if computed and not finite(output):
-                return origin
+            if origin and origin.is_overflow:
+                computed = origin.op in PRODUCTS - {"baddbmm"} and not finite(output)
+                if computed or output.amax() == -math.inf:
+                    return origin
         return None
+
+    def _last_nan(self, event: Event) -> Tensor | None:
+        """The latest floats since a model last returned, if most of them are NaN."""
+        call = next((call for call in reversed(self.run.recent.calls) if call.results), None)
+        if call is None or call.when.forward_passes != event.when.forward_passes:
+            return None
+        result = call.results[0]
+        marked = self.run.origin([result]) and has_memory(result)
+        return result if marked and 2 * result.isnan().sum() > result.numel() else None
+
+    @at_once(Forward)
+    @at_once(End)
+    def last_result(self, event: Event) -> Iterator[Damage]:
+        """The loop may take it out unseen, as with `.numpy()`."""
+        if not self._last.grad_enabled and (last := self._last_nan(event)) is not None:
+            yield from self.nan_read(NanRead(tensor=last))
 
     @at_once(NanRead)
     def nan_read(self, event: NanRead) -> Iterator[Damage]:
@@ -106,17 +148,20 @@ class Outputs(Check):
             zero_by_zero = origin.kind == UNDEFINED and origin.op == "div"
             if zero_by_zero or origin.on_purpose or origin.kind in OF_SOUND_METRICS:
                 self._metric = self._metric or replace(origin, reached=METRIC, fix=None)
+                self._mostly_nan |= event.tensor.numel() > 1
             else:
                 yield Damage(origin, METRIC, origin.when, "forward", origin.site)
 
     def sum_up(self, summary: Summary) -> None:
         summary.observations += filter(None, [self._metric])
+        if self._mostly_nan:
+            summary.caveats.append("A result that the loop computes after the model is mostly NaN.")
         run = self.run
         uncalled = run.locator.names and run.coverage.saw_work and not run.now.forward_passes
         if (run.coverage.missed_outputs or uncalled) and not run.trains:
             summary.caveats.append(
                 "The model's own result was not seen. Call it as model(x), not through forward() "
-                "or another method, and let it return tensors."
+                "or another method, and let it return floating-point tensors."
             )
 
     @when_read(Damage)
@@ -168,8 +213,7 @@ class Outputs(Check):
     @when_read(End)
     def end(self, event: End) -> Iterator[Damage]:
         yield from self._validation()
-        if self._printed:
-            yield self._printed
+        yield from filter(None, [self._unproved, self._printed])
         if self._trained_in is None or event.readings.about.get("failed"):
             yield from self._held.values()
         elif self._held and not self._printed:

@@ -10,7 +10,6 @@ from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Event, Forward, StepEnd
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import HALF
-from ampteach.precision.redirect.places import gpu_of
 
 
 class SixteenBits(Check):
@@ -33,10 +32,6 @@ class SixteenBits(Check):
         if model is None:
             weights += run.optimized()
         coverage.saw_half = any(
-            p.dtype in dtypes or _device_type(p) in coverage.half_autocast_devices for p in weights
+            p.dtype in dtypes or run.device_type_of(p) in coverage.half_autocast_devices
+            for p in weights
         )
-
-
-def _device_type(weight: Tensor) -> str:
-    """As the script sees it, which may be on an emulated GPU."""
-    return "cuda" if gpu_of(weight) else weight.device.type

@@ -104,10 +104,10 @@ class StandingStill(Check):
         else:
             self._idle = 0
         self._gradient_at = event.when.backward_passes
-        if not event.close:
+        if not (event.close or self._resting_share > 1 / 2):
             return
         unlisted = any(p.requires_grad and id(p) not in self._weights for p in parameters)
-        if unlisted or self._listed_at != event.when.tick:
+        if unlisted or (event.close and self._listed_at != event.when.tick):
             self._listed_at = event.when.tick
             self._list_weights()
         own = [self._weights.get(id(p)) for p in parameters if p.requires_grad]
@@ -169,7 +169,9 @@ class StandingStill(Check):
             return
         ended = isinstance(event, End)
         enough = (self._updates_seen if ended else self._full_updates) >= UPDATES
-        stands_still = enough and not (self._any_moved or self.run.at_minimum)
+        # Gradients of 0 may yet come back, as when a policy has had no reward so far.
+        waits = not ended and {w.pushed for w in self._weights.values()} - {None} == {False}
+        stands_still = enough and not waits and not (self._any_moved or self.run.at_minimum)
         if self._idle >= UPDATES:
             cause = (
                 f"On {self._idle} steps in a row, no weight in the optimizer had a gradient, "

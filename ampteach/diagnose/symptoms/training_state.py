@@ -17,7 +17,7 @@ from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import Backward, End, Event, Forward, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.optimizers import OptimizerRecord, state_tensors
-from ampteach.diagnose.core.readings import Meter, Numbers, read_norms
+from ampteach.diagnose.core.readings import read_norms
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.summary import USABLE, Summary
@@ -49,8 +49,9 @@ class TrainingState(Check):
         super().__init__(run)
         self._contents: dict[OptimizerRecord, _Contents] = {}
         self._finalizers: dict[OptimizerRecord, Any] = {}
-        self._meter = Meter()
-        self._left: list[tuple[Numbers, Numbers]] = []  # the weights and state of the last to go
+        self._left: list[
+            tuple[list[float], list[float]]
+        ] = []  # weights and state of the last to go
         self._first_weights: dict[str, float] = {}  # of models that nothing has trained
         self._update = Site()
 
@@ -60,7 +61,7 @@ class TrainingState(Check):
         if isinstance(event, StepEnd):
             self._update = event.site._replace(module=None)
         if self._left and isinstance(event, StepEnd):  # another optimizer has taken over
-            self._left, self._meter = [], Meter()
+            self._left = []
         for optimizer, record in self.run.optimizers.items():
             self._contents[record] = _Contents(optimizer.param_groups, optimizer.state)
             if record not in self._finalizers:
@@ -77,7 +78,7 @@ class TrainingState(Check):
     def _measure(self, contents: _Contents) -> None:
         weights = all_local(p for group in contents.groups for p in group["params"])
         state = state_tensors(contents.state)
-        self._left.append((self._meter.norms(weights), self._meter.norms(state)))
+        self._left.append((read_norms(weights), read_norms(state)))
 
     @at_once(End)
     def let_go(self, event: End) -> None:
@@ -96,10 +97,9 @@ class TrainingState(Check):
         tensors = all_local([*(p for _, p in run.named_parameters()), *run.optimized()])
         weights = read_norms(list({id(tensor): tensor for tensor in tensors}.values()))
         state = read_norms([tensor for record in records for tensor in record.state()])
-        self._meter.send().read()
-        state += [norm for _, left in self._left for norm in left.values]
+        state += [norm for _, left in self._left for norm in left]
         first = list(self._first_weights.values())
-        weights = weights or [norm for left, _ in self._left for norm in left.values] or first
+        weights = weights or [norm for left, _ in self._left for norm in left] or first
         explained = run.stage is Stage.DAMAGED
         if weights:
             masked = not explained and weights.count(math.inf) <= first.count(math.inf)
@@ -111,6 +111,6 @@ class TrainingState(Check):
     def _judge(self, summary: Summary, part: str, finite: bool, explained: bool) -> None:
         summary.judge(part, USABLE if finite else "roll back: non-finite")
         if not finite and not explained:
-            cause = f"There is NaN or inf in the {part}. It was not observed when that began."
+            cause = f"There is NaN or inf in the {part}."
             fault = Fault(NON_FINITE_STATE.name, self.run.now, "loop", self._update, cause)
             summary.faults.append(fault)

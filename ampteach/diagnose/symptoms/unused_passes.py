@@ -3,7 +3,8 @@
 A guard against spikes, an `except`, or a step outside the inner loop leaves forward passes without
 a backward pass, or gradients that are cleared without a step. Sound code does both: it samples,
 attacks its own model, or adds up copies of the gradients. So this is an observation. It is a caveat
-too, unless the loop leaves that many unused before each of its updates, as a method would.
+too, unless the loop leaves that many unused before each of its updates, as a method would. The same
+goes for a loop that has stopped stepping, and for one that steps without a backward pass.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.check import Check, at_once
 from ampteach.diagnose.core.events import Backward, BackwardDone, Output, StepEnd
-from ampteach.diagnose.core.faults import Fault
+from ampteach.diagnose.core.faults import Fault, Moment
 from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.symptoms.lost_batches import LOST_BATCHES
@@ -43,14 +44,17 @@ class _Passes:
             fix = _IF_NOT_MEANT.format(skipped)
             summary.observations.append(replace(self.first, cause=cause, fix=fix))
             irregular = 2 * (self.unused - self.fewest * self.updates) > self.total
-            if irregular or may_hide_nan or self.updates < ENOUGH_KEPT:
+            hardly_any = 2 * (self.total - self.unused) < self.updates
+            if irregular or hardly_any or may_hide_nan or self.updates < ENOUGH_KEPT:
                 summary.caveats.append(cause)
 
 
 class UnusedPasses(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._forward, self._backward = _Passes(), _Passes()
+        self._forward, self._backward, self._steps = _Passes(), _Passes(), _Passes()
+        self._stepped = Moment()  # when the latest step ended
+        self._unstepped: Fault | None = None  # the first backward pass since
         self._pending = False  # the latest backward pass left gradients, and no step has followed
 
     @at_once(Output)
@@ -59,8 +63,9 @@ class UnusedPasses(Check):
             return
         nodes = list(filter(None, (private.base(output).grad_fn for output in event.tensors)))
         passes, waiting = self._forward, bool(nodes)
+        if not passes.unused:  # so this may be the first that stays so
+            passes.first = event.fault(LOST_BATCHES.name, may_be_precision=False)
         passes.total, passes.unused = passes.total + waiting, passes.unused + waiting
-        passes.first = passes.first or event.fault(LOST_BATCHES.name, may_be_precision=False)
 
         def reached(gradients: object) -> None:
             nonlocal waiting
@@ -73,6 +78,8 @@ class UnusedPasses(Check):
     def see_cleared(self, event: Backward) -> None:
         passes = self._backward
         passes.total += 1
+        if not event.when.micro_batch:
+            self._unstepped = event.fault(LOST_UPDATES.name, may_be_precision=False)
         if self._pending and not event.trial and not self.run.gradients():
             passes.unused += 1
             passes.first = passes.first or event.fault(LOST_UPDATES.name, may_be_precision=False)
@@ -87,6 +94,15 @@ class UnusedPasses(Check):
         if event.when.micro_batch:  # or else another optimizer has had these passes
             self._forward.see_update()
             self._backward.see_update()
+        if event.when.forward_passes > self._stepped.forward_passes:
+            self._steps.total += 1
+            if event.optimizer.is_stock and not (event.when.micro_batch or self.run.gradients()):
+                fault = event.fault(LOST_UPDATES.name, may_be_precision=False)
+                self._steps.unused, self._steps.first = (
+                    self._steps.unused + 1,
+                    self._steps.first or fault,
+                )
+        self._stepped = event.when
 
     def sum_up(self, summary: Summary) -> None:
         if self.run.trains:
@@ -95,3 +111,7 @@ class UnusedPasses(Check):
         if self.run.attempted:  # or else the update may be by hand
             what = "backward passes had their gradients cleared, with no step in between"
             self._backward.sum_up(summary, what, "step()")
+            if 2 * self._backward.unused <= self._backward.total:
+                last = _Passes(self._backward.total, self.run.now.micro_batch, self._unstepped)
+                last.sum_up(summary, "backward passes came after the last step", "step()")
+            self._steps.sum_up(summary, "steps had no backward() and no gradient", "backward()")

@@ -1,8 +1,9 @@
 """Updates on which backward gives every weight a gradient of 0.
 
 Sound code has many: a batch without a reward, or a margin that every example meets. So they are an
-observation. They are a finding only if they do not stop, and the model has not learnt its task. It
-has, if its loss has fallen far, or if a rerun shows that a blank model's would be higher.
+observation. A model has learnt its task if a rerun shows that a blank model's loss would be higher.
+If it has not, and they do not stop, they are a finding: at a loss that is still high, or behind a
+NaN that the loop has hidden. At a low loss, as when no label is left, they are only a caveat.
 """
 
 import math
@@ -14,6 +15,7 @@ from ampteach.diagnose.core.events import Backward, BackwardDone, StepEnd
 from ampteach.diagnose.core.faults import Fault, Retraction, Suspicion, Verdict
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.tape import stretch
 from ampteach.diagnose.symptoms.lost_updates import LOST_UPDATES
 from ampteach.diagnose.symptoms.tally import FEWEST, IN_A_ROW, is_notable
 
@@ -31,6 +33,7 @@ class _Streak:
     updates: int = 0
     at_high_loss: int = 0
     has_learnt: bool | None = None  # what the rerun has shown, if there was one
+    hidden: Fault | None = None  # behind a non-finite value on the way to the loss
     reported: bool = False
 
 
@@ -42,7 +45,7 @@ class ZeroGradients(Check):
         self._streak: _Streak | None = None
         self._longest = 0  # of the streaks that have ended
         self._first: Fault | None = None
-        self._updates = self._at_high_loss = 0
+        self._updates = self._unearned = 0  # all; and such ones, of a model that has not learnt
 
     @when_read(Backward)
     def see_loss(self, event: Backward) -> Iterator[Suspicion]:
@@ -51,12 +54,16 @@ class ZeroGradients(Check):
             self._first_loss = self._loss
         if streak is None or streak.has_learnt is not None or not event.single:
             return
-        matters = streak.at_high_loss or streak.updates == self._updates
-        if matters and streak.updates >= max(RERUN_AFTER, FAR_LONGER * self._longest / 2):
-            if self.run.stage is Stage.TRACING and event.losses:
-                streak.has_learnt = self.run.at_minimum = self.run.has_learnt(event.losses[0])
-            else:
-                yield Suspicion()
+        if streak.updates < max(RERUN_AFTER, FAR_LONGER * self._longest / 2):
+            return
+        if self.run.stage is not Stage.TRACING or not event.losses:
+            yield Suspicion()
+            return
+        calls = stretch(self.run.recent.calls, event.losses)
+        origin = self.run.origin([result for call in calls for result in call.outputs()])
+        streak.hidden = origin if origin and not origin.on_purpose else None
+        streak.has_learnt = not streak.hidden and self.run.has_learnt(calls, event.losses[0])
+        self.run.at_minimum = streak.has_learnt
 
     @when_read(BackwardDone)
     def see_gradients(self, event: BackwardDone) -> None:
@@ -71,10 +78,11 @@ class ZeroGradients(Check):
         elif norms:
             streak = self._streak = self._streak or _Streak(event.fault(LOST_UPDATES.name))
             streak.updates += 1
-            if self._loss > CONVERGED * self._first_loss and not streak.has_learnt:
+            high = self._loss > CONVERGED * self._first_loss or streak.hidden
+            if streak.has_learnt is False or (high and not streak.has_learnt):
                 self._first = self._first or streak.first
-                self._at_high_loss += 1
-                streak.at_high_loss += 1
+                self._unearned += 1
+                streak.at_high_loss += bool(high)
                 yield from self._judge(streak)
 
     def _end_streak(self) -> Iterator[Retraction]:
@@ -92,10 +100,12 @@ class ZeroGradients(Check):
                 f"{streak.updates} of {self._updates} updates were lost: on the last "
                 f"{streak.updates} in a row, backward gave a gradient of 0 for every weight."
             )
-            yield replace(streak.first, cause=cause, fix=_WHERE_TO_LOOK)
+            if streak.hidden:
+                yield replace(streak.hidden, reached="updates that were lost")
+            yield replace(streak.first, cause=cause, fix=None if streak.hidden else _WHERE_TO_LOOK)
 
     def sum_up(self, summary: Summary) -> None:
-        count = self._at_high_loss
+        count = self._unearned
         if self._first and is_notable(count, self._updates):
             cause = f"On at least {count} of {self._updates} updates, every gradient was 0."
             summary.observations.append(replace(self._first, cause=cause, fix=_WHERE_TO_LOOK))

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.operators import PRODUCTS
-from ampteach.diagnose.core.questions import Arrival, Birth, Comeback, Worsening
+from ampteach.diagnose.core.questions import Arrival, Birth, Comeback, Passage, Worsening
 from ampteach.diagnose.core.tensors import extent, finite, readable
 
 _NEGATIVE_INF, _INF, _NAN = range(1, 4)
@@ -95,7 +95,7 @@ class Taint:
         for tensor in (result, *(t for t in call.statistics() if not finite(t))):
             self.marks[tensor.untyped_storage()] = mark
         self.any = True
-        if mark.in_backward and severity != _NEGATIVE_INF and fault.is_traced:
+        if mark.in_backward and fault.is_traced and (severity > _NEGATIVE_INF or fault.excess):
             self.in_backward = fault
 
     def _blame(self, call: Call, index: int, severity: int) -> Fault | None:
@@ -108,8 +108,11 @@ class Taint:
 
         worst = max(marks, key=_priority)
         fault = worst.fault
-        if fault.on_purpose and call.phase != "backward" and _is_layer(call):
-            return replace(fault, on_purpose=False)  # no mask goes into a layer: it is bad data
+        if fault.on_purpose and call.phase != "backward":
+            if any(call.results[index].numel() < t.numel() for t in call.inputs()):
+                fault = self._explain(Passage(call, fault)) or fault
+            if _is_layer(call):
+                return replace(fault, on_purpose=False)  # no mask may go into a layer
         was_benign = fault.on_purpose or worst.severity == _NEGATIVE_INF
         worsened = was_benign and severity > worst.severity
         if worsened and (worse := self._explain(Worsening(call, index, severity == _NAN, fault))):

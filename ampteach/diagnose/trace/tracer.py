@@ -329,7 +329,8 @@ class Tracer(private.DispatchMode):
             return self.taint.in_backward or fault  # the marks were lost in the reduce-scatter
         after_backward = fault and fault.when.backward_passes == self.run.now.backward_passes
         if fault and fault.phase != "backward" and after_backward:
-            return replace(fault, phase="loop")
+            earlier = self.taint.in_backward  # clipping makes NaN of gradients that have overflowed
+            return earlier if earlier and earlier.scale_may_cure else replace(fault, phase="loop")
         return fault
 
     def end_attempt(self) -> None:

@@ -30,6 +30,7 @@ from ampteach.diagnose.trace.switch import Switch
 from ampteach.diagnose.trace.tracer import Tracer
 from ampteach.diagnose.watch.escalation import Escalation
 from ampteach.precision.redirect import is_redirected
+from ampteach.precision.redirect.places import gpu_of
 
 FIRST_CLOSE_STEPS, CLOSE_EVERY = 4, 25
 STEPS_IN_FLIGHT = 2  # the host waits for readings only if it has run further ahead than this
@@ -67,7 +68,8 @@ class Session:
         self.tracer = Tracer(self)
         self.switch = Switch(self.tracer)
         run.origin, run.gradient_origin = self.tracer.taint.origin, self.tracer.gradient_origin
-        run.has_learnt = partial(beats_blank_model, run)
+        run.has_learnt = beats_blank_model
+        run.device_type_of = lambda tensor: "cuda" if gpu_of(tensor) else tensor.device.type
         self._stop, self._escalation = stop, Escalation()
         self._untraced: Fault | None = None  # the damage that the light level is looking into
         self._lock = threading.RLock()

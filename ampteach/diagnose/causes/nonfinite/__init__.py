@@ -4,6 +4,7 @@ from ampteach.diagnose.causes.nonfinite import (  # noqa: F401
     bad_input,
     damage,
     empty_mean,
+    leaked_mask,
     lost_constant,
     lost_epsilon,
     masked_row,

@@ -35,6 +35,10 @@ class BadInput(Check):
             cause = _FROM_THE_START.format("A weight that this line uses")
             return call.fault(BAD_INPUT.name, cause, fix=_RELOAD, **details)
         earlier = arrival.tensor is not None
+        if arrival.nan and not earlier and call.operator.arithmetic and call.name != "lift_fresh":
+            cause = "A Python number that this line uses is NaN. No watched operator produced it."
+            fix = "assert math.isfinite(number)  # where it is computed"
+            return call.fault(BAD_INPUT.name, cause, fix=fix, **details)
         where = "is already in a tensor that this line uses" if earlier else "enters the data here"
         cause = (
             f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator produced it, "

@@ -18,7 +18,7 @@ EMPTY_MEAN = Kind(
     heading="A mean is taken over zero elements",
     found_when="A mean is 0 / 0, because the tensor is empty or every label is ignored.",
     fix="loss = ampteach.fixes.global_masked_mean(losses, mask)  # losses with reduction='none'\n"
-    "# or divide by count.clamp(min=1)",
+    "# or divide by count.clamp(min=1). If most batches are empty, fix the labels or the mask.",
     lesson="06_syncbn_ddp",
     fix_under={
         "trainer": "# If a truncated example has lost all its labels, drop it from the data:\n"
@@ -27,7 +27,7 @@ EMPTY_MEAN = Kind(
     },
 )
 _SUMS = SUMS | PRODUCTS | names_of(aten.sum, aten.nansum, aten.dot, aten.bincount)
-_PASS_ON = names_of(aten._to_copy, aten.clone, aten.clamp)
+_PASS_ON = names_of(aten._to_copy, aten.clone, aten.clamp, aten.add)
 
 
 class EmptyMean(Check):
@@ -36,8 +36,8 @@ class EmptyMean(Check):
         if birth.call.phase == "backward" or not self._is_empty_mean(birth.call, birth.nan):
             return None
         cause = (
-            "This is a mean over no elements, 0 / 0: every label is ignored or masked, or the "
-            "selection is empty."
+            "This is a mean over no elements, 0 / 0: every label is ignored or masked, the "
+            "selection is empty, or every weight is 0."
         )
         return birth.call.fault(EMPTY_MEAN.name, " ".join([cause, *birth.remarks]))
 
@@ -52,7 +52,8 @@ class EmptyMean(Check):
         if not isinstance(total, Tensor):
             return False
         if not torch.as_tensor(count).is_floating_point():
-            return total.ndim == 0 or _adds_up(self._maker(call, total))
+            maker = self._maker(call, total)
+            return _adds_up(maker) or (maker is None and total.ndim == 0)
         if not isinstance(count, Tensor) or count.requires_grad:
             return False
         return _adds_up(self._maker(call, total)) and _counts(self._maker(call, count))
@@ -60,9 +61,12 @@ class EmptyMean(Check):
     def _maker(self, call: Call, operand: Tensor) -> Call | None:
         """The call that has computed an operand. None if that was before the recent calls."""
         earlier = self.run.recent.leading_to(call, operand)
-        return next(
-            (c for c in reversed(earlier) if c is not call and c.name not in _PASS_ON), None
-        )
+        return next((c for c in reversed(earlier) if c is not call and not _passes_on(c)), None)
+
+
+def _passes_on(call: Call) -> bool:
+    """A sum stays one when it is cast, added to another, or rescaled by a number."""
+    return call.name in _PASS_ON or (call.name in ("mul", "div") and len(call.arguments()) == 1)
 
 
 def _adds_up(maker: Call | None) -> bool:

@@ -47,7 +47,7 @@ class LostConstant(Check):
         return call.fault(LOST_CONSTANT.name, cause, phase="forward")
 
     def _cast_constant(self, call: Call, limit: float) -> float | None:
-        """One that an earlier line has written, or that stands in several entries of a mask."""
+        """One that an earlier line has written, or that stands several times or alone in a mask."""
         source = call.args[call.name == "copy"]
         if not readable(source) or call.gone(source):
             return None
@@ -55,7 +55,8 @@ class LostConstant(Check):
         constants = [v for one in earlier for v in one.operands() if isinstance(v, int | float)]
         for tensor in filter(readable, [source, *given_to(earlier)]):
             values, counts = tensor[tensor < -limit].unique(return_counts=True)
-            constants += values[counts > 1].tolist()
+            among_zeros = tensor.count_nonzero() == 1 < tensor.numel()
+            constants += values[(counts > 1) | (among_zeros)].tolist()
         lost = source[source.isfinite() & (source.abs() > limit)]
         masks = (constant for constant in constants if constant < -limit and len(lost))
         return next(

@@ -12,7 +12,7 @@ from ampteach.diagnose.core.tensors import all_finite
 
 MASKED_SINGULARITY = Kind(
     "masked_singularity",
-    heading="A mask hides a non-finite value from the loss, but not from the gradient",
+    heading="The loss is finite, but the backward pass multiplies 0 by an inf or a NaN",
     found_when="A mask keeps a non-finite value or derivative out of the loss, but the backward "
     "pass computes 0 * inf, which is NaN.",
     fix="safe = torch.where(mask, x, 1.0)  # mask the input too\n"
@@ -38,8 +38,8 @@ class MaskedSingularity(Check):
             return None
         cause = (
             "The derivative of this line is infinite where a divisor, or the input of a root or a "
-            "logarithm, is 0. The incoming gradient is 0 there, because of a mask or because that "
-            "element has no error. The backward pass multiplies the two, and 0 * inf is NaN."
+            "logarithm, is 0. The incoming gradient is 0 there, as it is behind a mask or a "
+            "weight of 0. The backward pass multiplies the two, and 0 * inf is NaN."
         )
         fix = (
             f"{MASKED_SINGULARITY.fix}\n"

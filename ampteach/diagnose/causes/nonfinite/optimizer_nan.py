@@ -35,7 +35,7 @@ OPTIMIZER_NAN = Kind(
 class OptimizerNan(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._bad_gradients = self._trial_failed = False  # in this step
+        self._bad_gradients = self._spoiled_late = self._trial_failed = False  # in this step
         self._suspect_state = False  # since the weights were last ruined
         self._bad_state: WeakSet[OptimizerRecord] = WeakSet()
         # The step after the latest one that left the state finite. Only close steps read it.
@@ -48,6 +48,7 @@ class OptimizerNan(Check):
     @when_read(Update)
     def see_gradients(self, event: Update) -> None:
         self._bad_gradients = not all_finite(event.readings["gradients"])
+        self._spoiled_late = not all_finite(event.readings["final gradients"])
         if not all_finite(event.readings["old state"]):
             self._bad_state.add(event.optimizer)
         elif "old state" in event.readings:
@@ -76,11 +77,19 @@ class OptimizerNan(Check):
         in_weights = event.ruined or self._trial_failed
         if not in_weights and (was_bad or record not in self._bad_state):
             return
+        if not self._trial_failed and (damage := self._before_the_step(event)):
+            yield damage
+            return
         since = None if in_weights else self._unread_from.get(record)
         cause = (
             f"The gradients were finite, and {record.name}'s step made the weights or its state "
             "non-finite."
         )
+        if self.run.stage is not Stage.TRACING:
+            cause = (
+                f"The gradients were finite{' when the scaler checked them' * bool(event.scaler)}. "
+                f"After {record.name}'s step, the weights or its state were non-finite."
+            )
         if since:
             cause = (
                 f"{record.name}'s state became non-finite on one of the steps from {since.step} to "
@@ -89,6 +98,16 @@ class OptimizerNan(Check):
         fault = replace(self._fault(event, cause, was_bad), when=since or event.when)
         reached = "the weights" if in_weights else "the optimizer's state"
         yield Damage(fault, reached, event.when, "optimizer", event.site)
+
+    def _before_the_step(self, event: StepEnd) -> Damage | None:
+        """The loop may have written to the weights, or to gradients that a scaler had checked."""
+        weights = event.optimizer.weights()
+        ruined = [weights[position] for position in event.ruined] if weights else []
+        if origin := self.run.origin(ruined):
+            return Damage(origin, "the weights", event.when, "loop", event.site)
+        if (origin := self.run.gradient_origin(event.optimizer)) or self._spoiled_late:
+            return Damage(origin, "an applied update", event.when, "loop", event.site)
+        return None
 
     def _fault(self, event: StepEnd, cause: str, state_was_bad: bool) -> Fault:
         record = event.optimizer
@@ -116,21 +135,27 @@ class OptimizerNan(Check):
                 'torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")',
                 "06_syncbn_ddp",
             )
+        if not math.isfinite(record.rates.latest):
+            return f"Its learning rate is {record.rates.latest}.", "# Fix the schedule.", None
         if state_was_bad:
             fix = 'optimizer.load_state_dict(checkpoint["optimizer"])  # or build a new optimizer'
             return "Its state was already non-finite, so a rollback must restore it too.", fix, None
         if isinstance(eps, float | int) and bad.new_tensor(eps, device="cpu") == 0:
             with_eps = f"torch.optim.{record.name}(model.parameters(), eps=1e-8)"
+            lost = f"In {dtype} its eps of {eps:g}" if eps else "Its eps"
             return (
-                f"In {dtype} its eps of {eps:g} is 0, and the square of a small gradient is 0 "
-                "too, so the update divides by zero.",
+                f"{lost} is 0, and the square of a small gradient is 0 too, so the update divides "
+                "by zero.",
                 self.run.upcast_fix() if eps else with_eps,
                 None,
             )
         if bad.dtype in HALF:
             sentence = f"They are stored in {dtype}, where a squared gradient or update overflows."
             return sentence, self.run.upcast_fix(), None
-        return "Check the learning rate, its schedule and the gradient norm.", None, None
+        advice = "Check the learning rate, its schedule and the gradient norm."
+        if self.run.stage is not Stage.TRACING:
+            advice += " Only the full level would see the loop itself write to those tensors."
+        return advice, None, None
 
 
 def _culprit(event: StepEnd) -> Tensor | None:

@@ -1,5 +1,8 @@
 """Buffers that turn non-finite, or jump. An inf that was there from the start is a mask.
 
+So is one that the loop writes later. If that was not seen, it is a finding only in running
+statistics, or in fp16, where a buffer can overflow.
+
 A loop may set a buffer to any value, and its data may come in several sizes, so a jump is an
 observation. It is a finding only if the run ends with a running variance that one step has made.
 That is exact: each batch shrinks what is left of an earlier one by the momentum, so whatever the
@@ -28,9 +31,10 @@ POISONED_BUFFER = Kind(
     "poisoned_buffer",
     heading="A buffer is poisoned",
     observed_heading="A buffer has jumped",
-    found_when="A buffer becomes non-finite. Also when one step raises BatchNorm's running "
-    "variance 100 times, no later batch comes near it, and the run ends with that variance still 3 "
-    "times too large. Any other such jump of a buffer is an observation.",
+    found_when="A buffer becomes non-finite, other than by a mask that the loop writes. Also when "
+    "one step raises BatchNorm's running variance 100 times, no later batch comes near it, and the "
+    "run ends with that variance still 3 times too large. Any other such jump of a buffer is an "
+    "observation.",
     fix="ampteach.fixes.recalibrate_batchnorm(model, clean_batches)  # repairs BatchNorm\n"
     "guard = ampteach.fixes.BatchNormGuard(model)  # prevents it",
     lesson="04_batchnorm_nan",
@@ -181,6 +185,10 @@ class PoisonedBuffer(Check):
         ):
             history = buffer.history
             what = history.see(size, training)
+            if what and size == math.inf and not history.key.startswith("running_"):
+                history.is_mask = self._may_be_mask(buffer, what, event)
+            if history.is_mask:
+                continue
             if what and not math.isfinite(size):
                 yield from self._non_finite(buffer, what, event)
             elif what:
@@ -189,7 +197,7 @@ class PoisonedBuffer(Check):
             else:
                 history.follow_outlier(size)
             history.last = size
-            if not (history.is_mask or math.isfinite(size)):
+            if not math.isfinite(size):
                 self._spoiled.append(buffer)
 
     @when_read(End)
@@ -205,6 +213,15 @@ class PoisonedBuffer(Check):
                     f"times its earlier size. {_UNPROTECTED}"
                 )
                 yield replace(outlier.fault, cause=cause)
+
+    def _may_be_mask(self, buffer: _Buffer, what: str, event: Event) -> bool:
+        if (tensor := buffer.tensor()) is None:
+            return True
+        if origin := self.run.origin([tensor]):
+            return origin.on_purpose
+        if tensor.dtype != torch.float16:
+            self._jump = self._jump or self._describe(buffer, what, event)
+        return tensor.dtype != torch.float16
 
     def _describe(self, buffer: _Buffer, what: str, event: Event) -> Fault:
         run, tensors = self.run, [t for t in [buffer.tensor()] if t is not None]

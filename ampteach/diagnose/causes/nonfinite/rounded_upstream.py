@@ -101,6 +101,13 @@ class RoundedUpstream(Check):
             if not narrow:
                 return f"The operators just before it ran in fp32 or wider, but {_NOT_KNOWN}"
             return f"It also fails when the operators just before it run in fp32, but {_NOT_KNOWN}"
+        operands = [v for call in calls for v in call.operands() if isinstance(v, Tensor)]
+        selects = any(t.dtype == torch.bool or not t.numel() for t in operands)
+        if selects and self.run.coverage.saw_half:
+            return (
+                "With the same masks and selections it fails in fp32 too. It is not known whether "
+                "rounding to 16 bits has changed one of those."
+            )
         if not narrow:
             return "None of the values that lead to it were rounded to 16 bits in this step."
         return (

@@ -1,5 +1,7 @@
 """An operator, or its derivative, at a point where it is undefined."""
 
+import math
+
 from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.questions import Birth, Worsening
@@ -66,4 +68,6 @@ class Singularity(Check):
             "infinity. 0 * inf and inf - inf are NaN in any precision."
         )
         fix = "x = x.masked_fill(masked, 0)  # take the infinities out before this line"
+        if any(map(math.isinf, birth.call.numbers())):
+            fix = "bias = torch.where(masked, -torch.inf, 0.0)  # and do not multiply by inf"
         return birth.call.fault(SINGULARITY.name, cause, fix=fix)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch.amp import GradScaler
 
 from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Backward, StepEnd
+from ampteach.diagnose.core.events import Backward, End, StepEnd
 from ampteach.diagnose.core.faults import (
     Damage,
     Fault,
@@ -24,9 +24,9 @@ from ampteach.diagnose.core.sites import Site
 SCALE_COLLAPSE = Kind(
     "scale_collapse",
     heading="The loss scale has collapsed or is stuck",
-    found_when="Steps are skipped at a loss scale below 2^-10. Also when 20 steps in a row are "
-    "skipped and the scale is below 1, or when 30 in a row are skipped and the scale does not "
-    "fall.",
+    found_when="Steps are skipped at a loss scale below 2^-10. Also when 30 steps in a row are "
+    "skipped and the scale is below 1 or does not fall, or when the run ends with 20 skipped steps "
+    "and a scale below 1.",
     fix="# Fix any finding above first. This call fixes nothing, but stops a hopeless run:\n"
     "ampteach.fixes.stop_if_scale_collapsed(scaler)  # after scaler.update()",
     lesson="05_multi_loss",
@@ -61,6 +61,7 @@ class ScaleCollapse(Check):
         super().__init__(run)
         self._skips: WeakKeyDictionary[OptimizerRecord, _Skips] = WeakKeyDictionary()
         self._collapsed = False
+        self._long: Fault | None = None  # of a run of skips that has not ended
         self._scaled_seed: Site | None = None  # the line on which one has overflowed
 
     @when_read(Backward)
@@ -75,6 +76,7 @@ class ScaleCollapse(Check):
         if not event.skipped:
             ended = self._skips.pop(event.optimizer, None)
             if ended and ended.long and not self._collapsed:
+                self._long = None
                 yield Retraction(ended.long)
             return
         (scale,) = event.readings["scale"]
@@ -84,6 +86,11 @@ class ScaleCollapse(Check):
         skips.count += 1
         yield from self._scale_faults(event, skips, scale)
         yield from self._causes(event, skips, scale)
+
+    @when_read(End)
+    def end(self, event: End) -> Iterator[Fault]:
+        if self._long and not self._collapsed:
+            yield self._long
 
     def _scale_faults(self, event: StepEnd, skips: _Skips, scale: float) -> Iterator[Verdict]:
         fault = replace(event.fault(SCALE_COLLAPSE.name), when=skips.since)
@@ -110,7 +117,9 @@ class ScaleCollapse(Check):
                 "has not helped. Below 1, a scale no longer protects small gradients."
             )
             skips.long = replace(fault, cause=cause)
-            yield skips.long
+            self._long = skips.long
+            if skips.count >= LONGEST_SEARCH:  # until then the search may still end well
+                yield skips.long
 
     def _causes(self, event: StepEnd, skips: _Skips, scale: float) -> Iterator[Verdict]:
         hopeless = scale < COLLAPSED

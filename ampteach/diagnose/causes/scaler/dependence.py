@@ -21,6 +21,7 @@ from ampteach.diagnose.core.optimizers import OptimizerRecord
 from ampteach.diagnose.core.readings import Readings
 from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.sites import Site
+from ampteach.diagnose.core.tensors import finite
 
 NEVER_UNSCALED = Kind(
     "never_unscaled",
@@ -250,7 +251,10 @@ class Dependence(Check):
             return
         if scale > 1 and id(event.optimizer) not in self._unscaled:  # the scaler refuses a second
             if (power := self._wrong(event.optimizer, wanted=1)) and power.turn:
-                yield _fault(event, power, scale)
+                # An overflow reaches any threshold, and the scaler skips that step.
+                clips = power.turn.how in ("clamped", "normalised")
+                if not clips or all(map(finite, event.optimizer.gradients())):
+                    yield _fault(event, power, scale)
             elif pinned := self._pinned(event, scale):
                 yield pinned
         self._looks = self._looks and self._looks - 1

@@ -41,7 +41,7 @@ MOSTLY_LOST, PARTLY_LOST = 2 / 3, 1 / 3
 
 @dataclass(eq=False)
 class _Budget:
-    """Of one set of weights, since a run that resumes builds a new optimizer."""
+    """Of one set of weights, since a run that resumes builds a new optimizer and scheduler."""
 
     site: Site | None = None  # of the scheduler's step
     when: Moment = field(default_factory=Moment)  # of the latest update
@@ -79,7 +79,9 @@ class ScheduleOnSkips(Check):
     def _budget(self, optimizer: OptimizerRecord) -> _Budget:
         if optimizer not in self._budgets:
             storage, new = optimizer.first_storage(), _Budget()
-            self._budgets[optimizer] = self._by_weight.setdefault(storage, new) if storage else new
+            if storage and any("initial_lr" in group for group in optimizer.groups()):
+                new = self._by_weight.setdefault(storage, new)
+            self._budgets[optimizer] = new
         return self._budgets[optimizer]
 
     @at_once(ScheduleStep)

@@ -8,8 +8,7 @@ mask or a factor of 0, the weights make no difference.
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.tape import stretch
+from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.experiment.rerun.shadows import Shadows
 from ampteach.diagnose.experiment.rerun.witness import given_to, in_fp32, repeatable
 from ampteach.fixes.fp32.nested import widen
@@ -17,11 +16,8 @@ from ampteach.fixes.fp32.nested import widen
 MARGIN = 1e-3  # of the loss: far more than two runs in fp32 differ by
 
 
-def beats_blank_model(run: Run, loss: Tensor) -> bool:
-    calls = stretch(run.recent.calls, [loss])
-    origin = run.origin([result for call in calls for result in call.outputs()])
-    if origin and not origin.on_purpose:  # the loop has hidden a non-finite value
-        return False
+def beats_blank_model(calls: list[Call], loss: Tensor) -> bool:
+    """`calls` is the stretch that has made `loss`."""
     # Targets and detached terms stay as they are.
     calls = repeatable([c for c in calls if any(t.requires_grad for t in c.outputs())], loss)
     blank = Shadows()
