@@ -471,3 +471,19 @@ def test_weights_that_are_restored_after_a_sweep_are_usable(level):
                 built[2](i)
     report = complete(watcher)
     assert kinds(report) == ["divergence"] and report.state["weights"] == "usable"
+
+
+def test_a_cached_gradient_that_overflows_with_the_scale():
+    model, scaler = loops.mlp(), torch.amp.GradScaler("cpu", 2.0**22)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with ampteach.watch(stop=True) as watcher:
+        for _ in range(20):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                out = model(loops.data()[0])
+            cached = out.detach().float().requires_grad_()
+            scaler.scale(cached.square().mean()).backward()
+            out.backward(cached.grad.half())
+            scaler.step(optimizer)
+            scaler.update()
+    assert observed(complete(watcher)) == [] and watcher.report().applied < 20

@@ -581,7 +581,7 @@ def stalling(how, level):
             with torch.set_grad_enabled(stalled != "no grad mode"):
                 loss = loss_of(model) * (stalled != "no labels")
             if stalled in ("a stand-in", "no backward"):
-                loss = (loss * 0) / 0
+                loss = (-loss).log()
             if stalled == "a stand-in":
                 loss = 0 * sum(weight.sum() for weight in model.parameters())
             if loss.requires_grad and stalled != "no backward":

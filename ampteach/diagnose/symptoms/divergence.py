@@ -211,7 +211,8 @@ class Divergence(Check):
         course = self._courses.setdefault(event.optimizer, Course())
         if not event.optimizer.applied:
             self._see_weights(course, event)
-            course.storage = (storage := event.optimizer.first_storage()) and ref(storage)
+            if (storage := event.optimizer.first_storage()) is not None:
+                course.storage = ref(storage)
             if self._diverged and course.has_rolled_back(self._diverged[0]):
                 self._diverged[0].rise, self._diverged = None, None
 

@@ -8,7 +8,7 @@ a teacher, or a part of the loss.
 
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampteach.diagnose.core.check import Check, at_once, when_read
 from ampteach.diagnose.core.events import Backward, StepEnd
@@ -36,7 +36,7 @@ class LeftOut(Check):
         if event.close and not event.when.micro_batch:
             self._cleared = {id(p) for _, p in self.run.named_parameters() if p.grad is None}
 
-    def _sort_weights(self) -> tuple[set[Tensor], dict[Tensor, str]]:
+    def _sort_weights(self) -> tuple[set[nn.Parameter], dict[nn.Parameter, str]]:
         """The models' weights that an optimizer holds, and those left out, with their names."""
         held, trained, left_out = set(map(id, self.run.optimized())), set(), {}
         for model in [module for module, name in self.run.locator.names.items() if not name]:

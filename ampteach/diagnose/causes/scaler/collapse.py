@@ -67,8 +67,7 @@ class ScaleCollapse(Check):
     @when_read(Backward)
     def see_seeds(self, event: Backward) -> None:
         """A scaled gradient that the loop passes to backward() may overflow like any other."""
-        origin = self.run.origin(event.seeds) if event.readings["scale"] else None
-        if origin and origin.is_overflow:
+        if (origin := self.run.origin(event.seeds)) and origin.is_overflow:
             self._scaled_seed = origin.site
 
     @when_read(StepEnd)
