@@ -12,7 +12,7 @@ from support.watching import complete, kinds, watched
 from torch import nn
 
 import ampteach
-from ampteach.diagnose.core.readings import Meter
+from ampteach.diagnose.core.loop.readings import Meter
 from ampteach.diagnose.watch import saved_step
 
 BAD_STEP = 30

@@ -8,8 +8,8 @@ import pytest
 
 from ampteach import diagnose
 from ampteach.diagnose.core import precedence
-from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import KINDS, Damage, Kind
+from ampteach.diagnose.core.loop.check import Check, explains
 from ampteach.diagnose.core.precedence import ASKED, ROWS
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import loops
-from support.watching import complete, kinds, watched
+from support.loops import loss_of
+from support.watching import complete, kinds, observed, watched
 from torch import nn
 
 import ampteach
@@ -16,25 +17,6 @@ from ampteach import fixes
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.usefixtures("lateness")
-
-
-def observed(report):
-    """The kinds of the observations of a sound run."""
-    assert report.findings == [] and set(report.state.values()) == {"usable"}, report
-    assert "roll back" not in str(report)
-    assert all(seen.fix for seen in report.observations if seen.kind != "lost_updates")
-    return [seen.kind for seen in report.observations]
-
-
-def loss_of(model, bad=None):
-    """`bad` says what is not finite: the output, the loss or only the gradient."""
-    x, y = loops.data()
-    with torch.autocast("cpu", torch.float16):
-        out = model(x * (1e6 if bad == "output" else 1)).float()
-    loss = F.mse_loss(out, y)
-    if bad == "loss":
-        return loss + (out * 0).log().mean()
-    return loss + (out * 0).abs().sqrt().mean() if bad == "gradient" else loss
 
 
 def guarded(guard, is_bad, steps, level, micro_batches=1, **options):
@@ -498,45 +480,6 @@ def test_a_fast_average_that_stands_still_is_observed(dtype, seen):
     assert observed(complete(watcher)) == seen
 
 
-@pytest.mark.parametrize(
-    ("is_undone", "steps", "seen"),
-    [
-        (lambda i: True, 14, True),
-        (lambda i: i >= 8, 80, True),
-        (lambda i: i == 8, 60, False),  # as after a search for the learning rate
-        (lambda i: i < 3, 30, False),  # as after a warm-up for torch.compile
-    ],
-)
-def test_updates_that_the_loop_undoes(is_undone, steps, seen, level):
-    model, _, step = loops.amp(loops.mlp(), dtype=BF16)
-    saved = copy.deepcopy(model.state_dict())
-    with ampteach.watch(level=level) as watcher:
-        for i in range(steps):
-            step(i)
-            if is_undone(i):
-                model.load_state_dict(saved)
-    report = complete(watcher)
-    assert observed(report) == ["standing_still"] * seen
-    assert "no lasting effect" in report.caveat if seen else report.caveat is None
-
-
-@pytest.mark.parametrize("body", ["left out", "frozen", "updated by hand", "a model of its own"])
-def test_an_optimizer_that_holds_a_small_part_of_the_model(body, level):
-    model = loops.mlp()
-    optimizer = torch.optim.AdamW(model[2].parameters())
-    model[0].requires_grad_(body != "frozen")
-    with ampteach.watch(level=level) as watcher:
-        for _ in range(12):
-            (optimizer if "own" in body else model).zero_grad()
-            loss_of((lambda x: model[2](model[0](x))) if "own" in body else model).backward()
-            optimizer.step()
-            for weight in model[0].parameters() if "hand" in body else ():
-                weight.data -= 0.01 * weight.grad
-    report = complete(watcher)
-    assert observed(report) == ["standing_still"] * (body == "left out")
-    assert str(report).startswith("288 of 321" if body == "left out" else "No finding")
-
-
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_a_warm_up_by_epochs_does_not_stop_the_run(scheduled, level):
     """Without a scheduler, its first stair is told from a constant rate only by being 0."""
@@ -565,59 +508,3 @@ def test_a_rate_that_is_too_low_after_its_warm_up(stair, level):
             optimizer.step()
             schedule.step()
     assert kinds(complete(watcher))[0] == "swallowed_update"
-
-
-def stalling(how, level):
-    """A run that trains for 12 steps of 64."""
-    model = loops.mlp()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    with ampteach.watch(level=level) as watcher:
-        for i in range(64):
-            stalled = how if i >= 12 else None
-            if how == "other weights" and i == 12:
-                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-            if stalled != "no step":
-                model.zero_grad()
-            with torch.set_grad_enabled(stalled != "no grad mode"):
-                loss = loss_of(model) * (stalled != "no labels")
-            if stalled in ("a stand-in", "no backward"):
-                loss = (-loss).log()
-            if stalled == "a stand-in":
-                loss = 0 * sum(weight.sum() for weight in model.parameters())
-            if loss.requires_grad and stalled != "no backward":
-                loss.backward()
-            if stalled != "no step":
-                optimizer.step()
-    return complete(watcher)
-
-
-@pytest.mark.parametrize(
-    ("how", "headline"),
-    [
-        (None, "No finding"),
-        ("no step", "52 of 64 backward passes came after the last step"),
-        ("no grad mode", "52 of 64 steps had no backward"),
-        ("no labels", r"On at least \d+ of 64 updates, every gradient was 0"),
-        ("other weights", "321 of 321 trainable elements get gradients"),
-    ],
-)
-def test_a_run_that_stops_training_after_a_healthy_start(how, headline, level):
-    report = stalling(how, level)
-    assert len(observed(report)) == bool(how) and re.match(headline, str(report)), report
-
-
-@pytest.mark.parametrize("how", ["a stand-in", "no backward"])
-def test_a_nan_loss_that_is_dropped_while_the_optimizer_steps_on(how):
-    report = stalling(how, "full")
-    assert kinds(report) == ["singularity", "lost_batches"] and "52 of 64" in str(report)
-
-
-@pytest.mark.parametrize(("spoiled", "seen"), [(31, ["overflow"]), (3, [])])
-def test_a_loss_over_the_few_entries_that_are_finite(spoiled, seen):
-    def loss(model, i):
-        each = model(loops.data()[0]).abs()[:, 0] + 1
-        each = each * 300 * (1 + 299 * (torch.arange(32) < spoiled)).half()
-        return each[each.isfinite()].float().mean() / 300
-
-    report = watched(loops.amp(loops.mlp(), loss, init_scale=1.0), 12)
-    assert observed(report) == seen and ("the loop hid that" in str(report)) == bool(seen)

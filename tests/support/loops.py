@@ -57,3 +57,14 @@ def pure_half(model, optimizer, dtype):
     x, y = data()
     optimizer.zero_grad()
     F.mse_loss(model(x.to(dtype)).float(), y).backward()
+
+
+def loss_of(model, bad=None):
+    """`bad` says what is not finite: the output, the loss or only the gradient."""
+    x, y = data()
+    with torch.autocast("cpu", torch.float16):
+        out = model(x * (1e6 if bad == "output" else 1)).float()
+    loss = F.mse_loss(out, y)
+    if bad == "loss":
+        return loss + (out * 0).log().mean()
+    return loss + (out * 0).abs().sqrt().mean() if bad == "gradient" else loss

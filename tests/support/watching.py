@@ -33,3 +33,11 @@ def watched(built, steps, **options):
 
 def kinds(report):
     return [finding.kind for finding in report.findings]
+
+
+def observed(report):
+    """The kinds of the observations of a sound run."""
+    assert report.findings == [] and set(report.state.values()) == {"usable"}, report
+    assert "roll back" not in str(report)
+    assert all(seen.fix for seen in report.observations if seen.kind != "lost_updates")
+    return [seen.kind for seen in report.observations]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.graph import nodes_behind
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import Numbers, Readings
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import Numbers, Readings
+from ampteach.diagnose.core.loop.run import Run, Stage
 from ampteach.diagnose.core.tensors import local, tensors_in
 
 MOST_PASSES = 64  # a gradient that is not unscaled again within so many is forgotten

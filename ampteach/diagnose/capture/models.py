@@ -11,10 +11,10 @@ from torch import nn
 from ampteach.diagnose.capture import frameworks
 from ampteach.diagnose.capture.patches import FAILED, After, Patches
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core import events
-from ampteach.diagnose.core.events import Event
-from ampteach.diagnose.core.listener import Listener, new_event
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop import events
+from ampteach.diagnose.core.loop.events import Event
+from ampteach.diagnose.core.loop.listener import Listener, new_event
+from ampteach.diagnose.core.loop.run import Run, Stage
 from ampteach.diagnose.core.tensors import HALF, all_local, tensors_in
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from ampteach.diagnose.capture.threads import Threads
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.listener import Listener
+from ampteach.diagnose.core.loop.listener import Listener
 
 FAILED = object()  # in place of the result of a call that raised
 After = Callable[[Any], None]  # is given the result

@@ -21,11 +21,11 @@ from ampteach.diagnose.capture.gradients import GradientHistory
 from ampteach.diagnose.capture.models import read_model_weights
 from ampteach.diagnose.capture.patches import FAILED, After, Patches
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core import events
-from ampteach.diagnose.core.events import Event
-from ampteach.diagnose.core.listener import Listener, new_event
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Stage
+from ampteach.diagnose.core.loop import events
+from ampteach.diagnose.core.loop.events import Event
+from ampteach.diagnose.core.loop.listener import Listener, new_event
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Stage
 from ampteach.diagnose.core.tensors import all_local, tensors_in
 
 
@@ -132,7 +132,7 @@ class StepHooks:
         self.run.coverage.saw_work = True
         seeds = args[0] if args else kwargs.get("grad_tensors")
         self.session.observe(partial(self._backward, tensors, tuple(tensors_in(seeds))))
-        if self._has_scaler and (self.run.close or self.run.onlooker):
+        if self._has_scaler and (self.run.sampled or self.run.onlooker):
             self.session.observe(partial(self._gradients.note_gradients, tensors))
         return self._after_backward
 
@@ -162,7 +162,7 @@ class StepHooks:
 
     def _backward_done(self) -> Event:
         weights = self._gradients.written()
-        if self._scaled_by and self.run.close:
+        if self._scaled_by and self.run.sampled:
             self._gradients.after_scaled_backward(weights)
         gradients = tuple(all_local(weight.grad for weight in weights))
         return new_event(self.run, events.BackwardDone, gradients=gradients)
@@ -305,8 +305,8 @@ class StepHooks:
             if scaler and getattr(step.optimizer, "grad_scale", None) is not None:  # it is fused
                 self.session.observe(partial(self._unscale, scaler, record))
             self.session.observe(partial(self._update, record, scaler))
-        # An optimizer that is not torch's own may round in its own way, so close steps look inside.
-        self.session.pause(self.run.optimizers[step.optimizer].is_stock or not self.run.close)
+        # An optimizer from outside torch may round in its own way, so sampled steps look inside.
+        self.session.pause(self.run.optimizers[step.optimizer].is_stock or not self.run.sampled)
 
     def _update(self, record: OptimizerRecord, scaler: GradScaler | None) -> Event:
         meter = self.run.meter
@@ -341,6 +341,6 @@ class StepHooks:
                 event.readings.add("rates", meter.values(rate))
             elif isinstance(rate, int | float):
                 event.readings.add("rates", [rate])
-        if event.close:
+        if event.sampled:
             event.readings.add("state", meter.norms(record.state()))
         return event

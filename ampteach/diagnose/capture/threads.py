@@ -10,7 +10,7 @@ import threading
 from weakref import WeakSet
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.run import Run
 
 
 class Threads:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Backward, End, OperatorFailed, Output, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Backward, End, OperatorFailed, Output, StepEnd
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe_type, tensors_in
 

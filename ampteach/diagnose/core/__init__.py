@@ -1,1 +1,1 @@
-"""What the other parts of `watch` share: events, readings, faults and the base of a check."""
+"""What the three tools share: operators, their calls and tapes, tensors, lines and faults."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
 from ampteach.diagnose.core.tensors import local, sample_of
 
 MOST_ENTRIES = 2**22  # of all the weights together

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from ampteach.diagnose.core.summary import Headroom
+from ampteach.diagnose.core.loop.summary import Headroom
 from ampteach.diagnose.report import html, text
 from ampteach.diagnose.report import merge as merging
 from ampteach.diagnose.report.fields import LISTS, FindingFields, ReportFields, Updates

@@ -6,7 +6,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ampteach.diagnose.core.summary import Headroom
+from ampteach.diagnose.core.loop.summary import Headroom
 
 LISTS = ("findings", "observations", "ignored")  # of findings
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 from urllib.parse import quote
 
-from ampteach.diagnose.core.summary import Headroom
+from ampteach.diagnose.core.loop.summary import Headroom
 from ampteach.diagnose.report import text
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 

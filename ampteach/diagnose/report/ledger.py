@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from ampteach.diagnose.core.faults import KINDS, OUTPUT, Fault, Moment
-from ampteach.diagnose.core.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.precedence import ROWS
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.report.data import Finding, Report
 from ampteach.diagnose.report.fields import Updates
 from ampteach.diagnose.report.findings import finding_of

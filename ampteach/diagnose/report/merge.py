@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ampteach.diagnose.core.coverage import NOTHING_WATCHED
+from ampteach.diagnose.core.loop.coverage import NOTHING_WATCHED
+from ampteach.diagnose.core.loop.summary import Headroom, severity
 from ampteach.diagnose.core.precedence import ROWS, UNTRACED
-from ampteach.diagnose.core.summary import Headroom, severity
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
 R = TypeVar("R", bound=ReportFields[Any])

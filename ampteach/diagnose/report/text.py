@@ -6,7 +6,7 @@ from typing import Any
 
 from ampteach.diagnose.core.faults import KINDS
 from ampteach.diagnose.core.files import name_of_line, short_path
-from ampteach.diagnose.core.summary import NOT_SEEN, USABLE, Headroom
+from ampteach.diagnose.core.loop.summary import NOT_SEEN, USABLE, Headroom
 from ampteach.diagnose.report.fields import FindingFields, ReportFields
 
 WIDTH = 86

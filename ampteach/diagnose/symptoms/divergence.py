@@ -20,13 +20,20 @@ from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, UntypedStorage
 
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Backward, BackwardDone, End, Recovered, StepEnd, Update
 from ampteach.diagnose.core.faults import Damage, Fault, Kind, Retraction, Verdict
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import (
+    Backward,
+    BackwardDone,
+    End,
+    Recovered,
+    StepEnd,
+    Update,
+)
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.sites import Site
-from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite, local
 
 _LOWER = "# Lower the learning rate, bound the loss term that grows, or clip:\n"

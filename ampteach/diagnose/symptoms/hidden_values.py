@@ -8,11 +8,11 @@ tensor and use little of it, so this is an observation, and a caveat if it is so
 import math
 from dataclasses import replace
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Backward
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Backward
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tape import stretch
 from ampteach.diagnose.core.tensors import has_memory
 
@@ -29,7 +29,7 @@ class HiddenValues(Check):
     @when_read(Backward)
     def look(self, event: Backward) -> None:
         run = self.run
-        if not (event.close and run.stage is Stage.TRACING and math.isfinite(event.loss)):
+        if not (event.sampled and run.stage is Stage.TRACING and math.isfinite(event.loss)):
             return
         self._sampled += 1
         if run.origin([result for call in run.recent.calls for result in call.results]) is None:

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, StepEnd
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, StepEnd
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import local
 from ampteach.diagnose.symptoms.standing_still import STANDING_STILL, checksum
 
@@ -29,11 +29,12 @@ class LeftOut(Check):
         super().__init__(run)
         self._cleared: set[int] = set()  # the ids of the weights that began a step without .grad
         self._largest: tuple[int, Tensor] | None = None  # its id, and its latest checksum
+        self._tick = -1
         self._observed: Fault | None = None
 
     @at_once(Backward)
     def see_cleared(self, event: Backward) -> None:
-        if event.close and not event.when.micro_batch:
+        if event.sampled and not event.when.micro_batch:
             self._cleared = {id(p) for _, p in self.run.named_parameters() if p.grad is None}
 
     def _sort_weights(self) -> tuple[set[nn.Parameter], dict[nn.Parameter, str]]:
@@ -49,8 +50,9 @@ class LeftOut(Check):
 
     @at_once(StepEnd)
     def measure(self, event: StepEnd) -> None:
-        if not event.close:
+        if not event.sampled or event.when.tick == self._tick:  # once, with several optimizers
             return
+        self._tick, event.readings.about["left out"] = event.when.tick, None
         trained, left_out = self._sort_weights()
         inside, outside = (sum(p.numel() for p in weights) for weights in (trained, left_out))
         before, self._largest = self._largest, None
@@ -69,7 +71,7 @@ class LeftOut(Check):
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> None:
-        if event.close and not event.skipped:
+        if "left out" in event.readings.about and not event.skipped:
             cause = any(event.readings["left out"]) and event.readings.about["left out"]
             self._observed = event.fault(STANDING_STILL.name, cause, "optimizer") if cause else None
 

@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, End, Event, Forward, Output, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Verdict
 from ampteach.diagnose.core.graph import nodes_behind
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, End, Event, Forward, Output, Update
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.symptoms.tally import FIND_THE_CAUSE, Tally
 
 LOST_BATCHES = Kind(

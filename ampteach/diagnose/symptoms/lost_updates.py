@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 from torch.amp import GradScaler
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, BackwardDone, End, Event, StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Verdict
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, End, Event, StepEnd, Update
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local
 from ampteach.diagnose.symptoms.tally import FIND_THE_CAUSE, Tally
 
@@ -63,7 +63,7 @@ class LostUpdates(Check):
         self._has_gradient = False  # after that pass, as far as that was measured
 
     def _is_alert(self, event: Event) -> bool:
-        return event.close or event.when.backward_passes < self._alert_until
+        return event.sampled or event.when.backward_passes < self._alert_until
 
     @at_once(BackwardDone)
     def measure(self, event: BackwardDone) -> None:

@@ -17,8 +17,9 @@ from traceback import walk_tb
 from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import (
+from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Suspicion, Verdict
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import (
     Backward,
     End,
     Event,
@@ -27,12 +28,11 @@ from ampteach.diagnose.core.events import (
     OperatorFailed,
     Output,
 )
-from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Retraction, Suspicion, Verdict
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.precedence import OF_SOUND_METRICS, UNDEFINED, UNTRACED
-from ampteach.diagnose.core.run import Run, Stage
 from ampteach.diagnose.core.sites import where_raised
-from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local, finite, has_memory, tensors_in
 
 SEARCHED_FRAMES = 4  # the innermost of an exception, for a non-finite variable

@@ -6,9 +6,9 @@ Weights count only while they are used, so a cast for a checkpoint is no 16-bit 
 import torch
 from torch import Tensor, nn
 
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Event, Forward, StepEnd
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Event, Forward, StepEnd
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import HALF
 
 
@@ -17,7 +17,7 @@ class SixteenBits(Check):
     @at_once(StepEnd)
     def see(self, event: Event) -> None:
         self.run.coverage.saw_work = True
-        if event.close:
+        if event.sampled:
             self._look(HALF, event.model if isinstance(event, Forward) else None)
 
     def sum_up(self, summary: Summary) -> None:

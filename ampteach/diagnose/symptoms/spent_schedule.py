@@ -7,12 +7,12 @@ it, so this is an observation.
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import StepEnd
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import StepEnd
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.symptoms.standing_still import STANDING_STILL, UPDATES
 
 NEXT_TO_NOTHING = 1e-4  # of the highest rate

@@ -15,11 +15,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, End, Event, StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Retraction, Verdict
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, End, Event, StepEnd, Update
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import local
 
 STANDING_STILL = Kind(
@@ -78,7 +78,7 @@ class StandingStill(Check):
         self._at_rest: Fault | None = None
         self._resting_share = 0.0
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return bool(self._first) and not self._any_moved and self._full_updates < UPDATES
 
     def _parameters(self) -> dict[int, tuple[Tensor, str | None]]:
@@ -104,10 +104,10 @@ class StandingStill(Check):
         else:
             self._idle = 0
         self._gradient_at = event.when.backward_passes
-        if not (event.close or self._resting_share > 1 / 2):
+        if not (event.sampled or self._resting_share > 1 / 2):
             return
         unlisted = any(p.requires_grad and id(p) not in self._weights for p in parameters)
-        if unlisted or (event.close and self._listed_at != event.when.tick):
+        if unlisted or (event.sampled and self._listed_at != event.when.tick):
             self._listed_at = event.when.tick
             self._list_weights()
         own = [self._weights.get(id(p)) for p in parameters if p.requires_grad]
@@ -134,7 +134,7 @@ class StandingStill(Check):
             if self.run.attempted or self._any_moved or event.when.backward_passes % UPDATES:
                 return
             self._list_weights()
-        elif isinstance(event, StepEnd) and not event.close:
+        elif isinstance(event, StepEnd) and not event.sampled:
             return
         measured = event.readings.about["moved"] = []
         if isinstance(event, StepEnd) and self._model_moved:
@@ -193,7 +193,7 @@ class StandingStill(Check):
             self._reported = None
         # At the end the model may be gone, and then it is not known what else has moved.
         all_moved = ended and all(w.moved for w in self._weights.values() if w.optimized)
-        if measured or (event.close and not ended) or all_moved:
+        if measured or (event.sampled and not ended) or all_moved:
             self._at_rest = self._describe_rest(self._first, applied)
 
     def _describe_rest(self, first: Fault, applied: int) -> Fault | None:

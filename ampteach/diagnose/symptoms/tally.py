@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ampteach.diagnose.core.events import Event
 from ampteach.diagnose.core.faults import Fault, Retraction, Suspicion, Verdict
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.events import Event
+from ampteach.diagnose.core.loop.summary import Summary
 
 FEWEST = 20  # lost ones that are a finding, if they are most of the run
 FEWEST_WITH_CAUSE = 3  # the same for a run that has ended, if their cause was traced

@@ -13,14 +13,14 @@ from typing import Any
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import devices
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, End, Event, Forward, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.optimizers import OptimizerRecord, state_tensors
-from ampteach.diagnose.core.readings import read_norms
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, End, Event, Forward, StepEnd
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord, state_tensors
+from ampteach.diagnose.core.loop.readings import read_norms
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import USABLE, Summary
 from ampteach.diagnose.core.sites import Site
-from ampteach.diagnose.core.summary import USABLE, Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local
 
 NON_FINITE_STATE = Kind(

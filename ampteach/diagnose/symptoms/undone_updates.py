@@ -12,12 +12,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import StepEnd, Update
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.symptoms.standing_still import STANDING_STILL, UPDATES, checksum
 
 _IF_NOT_MEANT = "# If that is not meant, look for a load_state_dict() or a copy into the weights."
@@ -41,13 +41,13 @@ class UndoneUpdates(Check):
         self._samples: WeakKeyDictionary[OptimizerRecord, _Samples] = WeakKeyDictionary()
         self._latest = _Samples()  # of the last optimizer with undone updates, which it outlives
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return any(samples.confirming for samples in self._samples.values())
 
     @at_once(Update)
     @at_once(StepEnd)
     def measure(self, event: Update | StepEnd) -> None:
-        if not event.close or not (weights := event.optimizer.weights()):
+        if not event.sampled or not (weights := event.optimizer.weights()):
             return
         samples = self._samples.setdefault(event.optimizer, _Samples())
         before, now = (
@@ -61,12 +61,12 @@ class UndoneUpdates(Check):
 
     @when_read(StepEnd)
     def see_change(self, event: StepEnd) -> None:
-        if event.close and not event.skipped and (samples := self._samples.get(event.optimizer)):
+        if event.sampled and not event.skipped and (samples := self._samples.get(event.optimizer)):
             samples.changed = event.readings["same weights"] == [False]
 
     @when_read(Update)
     def count(self, event: Update) -> None:
-        if not (event.close and (samples := self._samples.get(event.optimizer))):
+        if not (event.sampled and (samples := self._samples.get(event.optimizer))):
             return
         undone = samples.changed and any(event.readings["same weights"])
         if undone:

@@ -10,11 +10,11 @@ goes for a loop that has stopped stepping, and for one that steps without a back
 from dataclasses import dataclass, replace
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Backward, BackwardDone, Output, StepEnd
 from ampteach.diagnose.core.faults import Fault, Moment
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Output, StepEnd
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.symptoms.lost_batches import LOST_BATCHES
 from ampteach.diagnose.symptoms.lost_updates import LOST_UPDATES
 from ampteach.diagnose.symptoms.tally import ENOUGH_KEPT, FEWEST

@@ -10,11 +10,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Backward, BackwardDone, StepEnd
 from ampteach.diagnose.core.faults import Fault, Retraction, Suspicion, Verdict
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, StepEnd
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tape import stretch
 from ampteach.diagnose.symptoms.lost_updates import LOST_UPDATES
 from ampteach.diagnose.symptoms.tally import FEWEST, IN_A_ROW, is_notable

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ampteach.diagnose.core import devices
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.readings import Meter, Numbers, Shipment
+from ampteach.diagnose.core.loop.readings import Meter, Numbers, Shipment
 from ampteach.diagnose.core.tensors import all_finite, has_memory
 
 BATCH_CALLS, BATCH_BYTES = 512, 2**28

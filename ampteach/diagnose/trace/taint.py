@@ -10,8 +10,8 @@ from torch import Tensor, UntypedStorage
 
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Fault
+from ampteach.diagnose.core.loop.questions import Arrival, Birth, Comeback, Passage, Worsening
 from ampteach.diagnose.core.operators import PRODUCTS
-from ampteach.diagnose.core.questions import Arrival, Birth, Comeback, Passage, Worsening
 from ampteach.diagnose.core.tensors import extent, finite, readable
 
 _NEGATIVE_INF, _INF, _NAN = range(1, 4)

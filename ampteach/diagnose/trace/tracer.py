@@ -14,12 +14,18 @@ from torch import Tensor
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core import devices, tensors
 from ampteach.diagnose.core.calls import NO_NODE, Call
-from ampteach.diagnose.core.events import Computed, NanRead, Operation, OperatorFailed, Overwrite
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.listener import Handler, Listener, new_event
+from ampteach.diagnose.core.loop.events import (
+    Computed,
+    NanRead,
+    Operation,
+    OperatorFailed,
+    Overwrite,
+)
+from ampteach.diagnose.core.loop.listener import Handler, Listener, new_event
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import read_norms
 from ampteach.diagnose.core.operators import Operator, operator_of
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import read_norms
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF
 from ampteach.diagnose.trace.backlog import Backlog, Entry
@@ -50,8 +56,8 @@ class _Route:
         self.at_once = [h.handle for h in asked if h.subscription.subject is Call]
         self.before = [h.handle for h in asked if h.subscription.subject is Overwrite]
         self.after = [h.handle for h in asked if h.subscription.subject is Computed]
-        self.on_close_steps = [h for h in asked if h.subscription.subject is Operation]
-        self.on_every_step = [h for h in self.on_close_steps if h.subscription.every_step]
+        self.on_sampled_steps = [h for h in asked if h.subscription.subject is Operation]
+        self.on_every_step = [h for h in self.on_sampled_steps if h.subscription.every_step]
 
 
 def _all_plain(args: Any) -> bool:
@@ -104,7 +110,7 @@ class Tracer(private.DispatchMode):
             if route.allocates and tensors.is_plain(result) and private.current_node() is None:
                 self.run.unwritten.add(result.untyped_storage())
             return result
-        if route.before and self.run.close and not devices.capturing():
+        if route.before and self.run.sampled and not devices.capturing():
             for handle in route.before:
                 handle(Overwrite(route.operator, args, kwargs))
         onlooker = self.run.onlooker
@@ -196,14 +202,14 @@ class Tracer(private.DispatchMode):
             run.recent.link(call)
         else:
             run.recent.add(call, first.nbytes, LATE if late else 1)
-        if route.after and run.close:
+        if route.after and run.sampled:
             for handle in route.after:
                 handle(Computed(call))
         if route.at_once and phase != "backward":
             for handle in route.at_once:
                 handle(call)
 
-        listeners = route.on_close_steps if run.close else route.on_every_step
+        listeners = route.on_sampled_steps if run.sampled else route.on_every_step
         if listeners:
             listeners = [h for h in listeners if (h.subscription.calls or bool)(call)]
         harmless = operator.harmless or (
@@ -229,7 +235,7 @@ class Tracer(private.DispatchMode):
     ) -> None:
         """Indices and masks matter only as links between the calls that the witness runs again."""
         run = self.run
-        if run.close and not devices.capturing():
+        if run.sampled and not devices.capturing():
             site = run.locator.here(caller) if route.after else Site()
             call = Call(route.operator, args, kwargs, result, site, when=run.now)
             run.recent.add(call, 0, LATE if self.backlog.busy else 1)

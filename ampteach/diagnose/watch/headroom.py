@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Operation
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Headroom, Summary
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Operation
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Headroom, Summary
 from ampteach.diagnose.core.tensors import NAMES
 
 

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Event, Forward, LossCall, Output, StepEnd
 from ampteach.diagnose.core.faults import Damage
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Event, Forward, LossCall, Output, StepEnd
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.randomness import random_state
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tensors import DEEPEST_NESTING, is_plain, map_nested
 
 STEP_BYTES = 256 * 2**20

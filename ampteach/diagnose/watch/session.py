@@ -13,15 +13,16 @@ from typing import Any
 import torch
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core import devices, events
-from ampteach.diagnose.core.check import Check
-from ampteach.diagnose.core.events import Event
+from ampteach.diagnose.core import devices
 from ampteach.diagnose.core.faults import Damage, Fault, Moment, Retraction, Verdict
-from ampteach.diagnose.core.listener import Handler, new_event
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import Shipment
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop import events
+from ampteach.diagnose.core.loop.check import Check
+from ampteach.diagnose.core.loop.events import Event
+from ampteach.diagnose.core.loop.listener import Handler, new_event
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import Shipment
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import all_finite, all_local
 from ampteach.diagnose.experiment.rerun.blank import beats_blank_model
 from ampteach.diagnose.report.data import Finding
@@ -32,7 +33,7 @@ from ampteach.diagnose.watch.escalation import Escalation
 from ampteach.precision.redirect import is_redirected
 from ampteach.precision.redirect.places import gpu_of
 
-FIRST_CLOSE_STEPS, CLOSE_EVERY = 4, 25
+FIRST_SAMPLED_STEPS, SAMPLE_EVERY = 4, 25
 STEPS_IN_FLIGHT = 2  # the host waits for readings only if it has run further ahead than this
 MOST_WAITING_EVENTS = 256
 # These come too often, or from too deep inside a pass, to be worth a wait for the device.
@@ -258,8 +259,8 @@ class Session:
         if updated or not run.optimizers:
             applied = (record.applied for record in run.optimizers.values())
             done = max(applied, default=run.now.tick)
-            wanted = any(check.wants_close_step() for check in self.checks)
-            run.close = wanted or done < FIRST_CLOSE_STEPS or done % CLOSE_EVERY == 0
+            wanted = any(check.wants_sampled_step() for check in self.checks)
+            run.sampled = wanted or done < FIRST_SAMPLED_STEPS or done % SAMPLE_EVERY == 0
         self._step_is_over = True
 
     def _enter(self, stage: Stage) -> None:

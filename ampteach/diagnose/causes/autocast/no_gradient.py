@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import BackwardDone, End, LayerCall, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Retraction, Verdict
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import BackwardDone, End, LayerCall, Update
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.sites import Site, callers
-from ampteach.diagnose.core.summary import Summary
 
 NO_GRADIENT = Kind(
     "no_gradient",

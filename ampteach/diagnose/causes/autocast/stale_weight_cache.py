@@ -8,10 +8,10 @@ from torch import UntypedStorage, nn
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import AutocastEntered, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import AutocastEntered, StepEnd
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, readable
 

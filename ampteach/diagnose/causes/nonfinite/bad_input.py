@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from ampteach.diagnose.core.check import Check, explains, when_read
-from ampteach.diagnose.core.events import Backward, Event, Forward, Recovered
 from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault, Kind
-from ampteach.diagnose.core.questions import Arrival
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, explains, when_read
+from ampteach.diagnose.core.loop.events import Backward, Event, Forward, Recovered
+from ampteach.diagnose.core.loop.questions import Arrival
+from ampteach.diagnose.core.loop.run import Run
 
 BAD_INPUT = Kind(
     "bad_input",

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Backward, Update
 from ampteach.diagnose.core.faults import Damage
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Backward, Update
 from ampteach.diagnose.core.tensors import all_finite
 
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, explains
+from ampteach.diagnose.core.loop.questions import Arrival, Passage
 from ampteach.diagnose.core.operators import aten, names_of
-from ampteach.diagnose.core.questions import Arrival, Passage
 
 LEAKED_MASK = Kind(
     "leaked_mask",

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once, explains
-from ampteach.diagnose.core.events import OperatorFailed
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, at_once, explains
+from ampteach.diagnose.core.loop.events import OperatorFailed
+from ampteach.diagnose.core.loop.questions import Birth, Worsening
 from ampteach.diagnose.core.operators import aten, names_of
-from ampteach.diagnose.core.questions import Birth, Worsening
 from ampteach.diagnose.core.tensors import NAMES, readable
 from ampteach.diagnose.experiment.rerun import causes
 from ampteach.diagnose.experiment.rerun.witness import given_to

@@ -6,12 +6,12 @@ from weakref import WeakKeyDictionary
 from torch import UntypedStorage
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, explains, when_read
-from ampteach.diagnose.core.events import Operation
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, explains, when_read
+from ampteach.diagnose.core.loop.events import Operation
+from ampteach.diagnose.core.loop.questions import Birth
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.operators import PRODUCTS, aten, names_of
-from ampteach.diagnose.core.questions import Birth
-from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, NAMES
 
 LOST_EPSILON = Kind(

@@ -1,8 +1,8 @@
 """Softmax over a row that a mask hides entirely."""
 
-from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Worsening
+from ampteach.diagnose.core.loop.check import Check, explains
+from ampteach.diagnose.core.loop.questions import Worsening
 from ampteach.diagnose.experiment.rerun import causes
 
 MASKED_ROW = Kind(

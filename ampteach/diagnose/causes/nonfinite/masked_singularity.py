@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ampteach.diagnose.core.check import Check, explains, when_read
-from ampteach.diagnose.core.events import Backward
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Birth, Comeback
+from ampteach.diagnose.core.loop.check import Check, explains, when_read
+from ampteach.diagnose.core.loop.events import Backward
+from ampteach.diagnose.core.loop.questions import Birth, Comeback
 from ampteach.diagnose.core.tensors import all_finite
 
 MASKED_SINGULARITY = Kind(

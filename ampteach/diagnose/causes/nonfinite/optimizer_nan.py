@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor
 from torch.optim import LBFGS
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import Backward, StepEnd, Update
 from ampteach.diagnose.core.faults import Damage, Fault, Kind, Moment
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import Backward, StepEnd, Update
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run, Stage
 from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, describe
 
 OPTIMIZER_NAN = Kind(
@@ -38,7 +38,7 @@ class OptimizerNan(Check):
         self._bad_gradients = self._spoiled_late = self._trial_failed = False  # in this step
         self._suspect_state = False  # since the weights were last ruined
         self._bad_state: WeakSet[OptimizerRecord] = WeakSet()
-        # The step after the latest one that left the state finite. Only close steps read it.
+        # The step after the latest one that left the state finite. Only sampled steps read it.
         self._unread_from: WeakKeyDictionary[OptimizerRecord, Moment] = WeakKeyDictionary()
 
     @when_read(Backward)

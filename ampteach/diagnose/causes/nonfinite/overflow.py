@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Backward, Differentiated, Operation
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import Backward, Differentiated, Operation
+from ampteach.diagnose.core.loop.questions import Birth, Worsening
 from ampteach.diagnose.core.operators import aten, names_of
-from ampteach.diagnose.core.questions import Birth, Worsening
 from ampteach.diagnose.core.tape import node_calls, storage_id, stretch
 from ampteach.diagnose.core.tensors import HALF, NAMES, all_finite, finite, readable
 from ampteach.diagnose.experiment.rerun.witness import given_to

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import End, Event, ModelFound, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Arrival
-from ampteach.diagnose.core.readings import read_norms
-from ampteach.diagnose.core.run import Run, Stage
-from ampteach.diagnose.core.summary import USABLE, Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import End, Event, ModelFound, StepEnd
+from ampteach.diagnose.core.loop.questions import Arrival
+from ampteach.diagnose.core.loop.readings import read_norms
+from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.summary import USABLE, Summary
 from ampteach.diagnose.core.tensors import describe, local
 
 POISONED_BUFFER = Kind(
@@ -159,7 +159,7 @@ class PoisonedBuffer(Check):
         if isinstance(event, ModelFound):
             buffers, tensors = self._alive(self._find(event.model.modules()))
         else:
-            if event.close:
+            if event.sampled:
                 self._buffers = {k: b for k, b in self._buffers.items() if b.module() is not None}
                 self._find(list(self.run.locator.names))
             buffers, tensors = self._alive(self._buffers.values())

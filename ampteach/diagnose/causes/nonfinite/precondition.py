@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once, explains
-from ampteach.diagnose.core.events import End
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Birth, Worsening
+from ampteach.diagnose.core.loop.check import Check, at_once, explains
+from ampteach.diagnose.core.loop.events import End
+from ampteach.diagnose.core.loop.questions import Birth, Worsening
 from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import HALF
 

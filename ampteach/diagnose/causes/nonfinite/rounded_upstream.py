@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Birth
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, explains
+from ampteach.diagnose.core.loop.questions import Birth
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import HALF, NAMES, finite
 from ampteach.diagnose.experiment.rerun import causes

@@ -2,9 +2,9 @@
 
 import math
 
-from ampteach.diagnose.core.check import Check, explains
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Birth, Worsening
+from ampteach.diagnose.core.loop.check import Check, explains
+from ampteach.diagnose.core.loop.questions import Birth, Worsening
 
 SINGULARITY = Kind(
     "singularity",

@@ -4,10 +4,10 @@ from torch.autograd.function import BackwardCFunction
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once, explains
-from ampteach.diagnose.core.events import Backward, BackwardDone, Event, Forward
 from ampteach.diagnose.core.faults import Damage, Fault, Kind
-from ampteach.diagnose.core.questions import Arrival, Birth
+from ampteach.diagnose.core.loop.check import Check, at_once, explains
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Event, Forward
+from ampteach.diagnose.core.loop.questions import Arrival, Birth
 from ampteach.diagnose.core.tensors import hides_non_finite
 
 UNTRACED = Kind(

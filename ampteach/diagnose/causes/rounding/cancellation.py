@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Backward, Computed, Forward, Output
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Backward, Computed, Forward, Output
+from ampteach.diagnose.core.loop.run import RECENT_BYTES, RECENT_CALLS, Run, Stage
 from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.precedence import OF_ONE_ROUNDING
-from ampteach.diagnose.core.run import RECENT_BYTES, RECENT_CALLS, Run, Stage
 from ampteach.diagnose.core.tape import stretch
 from ampteach.diagnose.core.tensors import HALF
 from ampteach.diagnose.experiment.distance import GROSS, percent, relative_error
@@ -42,7 +42,7 @@ DIFFERENT_PATH = Kind(
 )
 LARGE = 0.125  # twice what one module may lose in bf16
 SHARP = 10  # the least factor by which one operator must multiply the error
-REST = 20  # steps between two that are run again; a close step must come too
+REST = 20  # steps between two that are run again; a sampled step must come too
 PASSES = 2  # of a model, in each such step
 
 
@@ -58,7 +58,7 @@ class Cancellation(Check):
     @at_once(Forward)
     def start(self, event: Forward) -> None:
         position = event.when.step if self.run.optimizers else event.when.forward_passes
-        traced = event.close and self.run.stage is Stage.TRACING
+        traced = event.sampled and self.run.stage is Stage.TRACING
         if traced and position >= self._due:
             self._due, self._passes_left = position + REST, PASSES
         elif position != self._due - REST:

@@ -3,7 +3,7 @@
 import torch
 
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once
+from ampteach.diagnose.core.loop.check import Check, at_once
 from ampteach.diagnose.core.tensors import HALF
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Operation, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Operation, StepEnd
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.tensors import widened
 
 GRADIENT_UNDERFLOW = Kind(
@@ -44,7 +44,7 @@ class GradientUnderflow(Check):
         self._suspect: Fault | None = None
         self._lost = self._largest = self._largest_cast = 0.0
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return self._first is not None
 
     @when_read(
@@ -74,7 +74,7 @@ class GradientUnderflow(Check):
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> Iterator[Fault]:
         """A saturated or side branch may underflow without harm."""
-        if not event.close or event.skipped or event.ruined:
+        if not event.sampled or event.skipped or event.ruined:
             return
         suspect, everywhere = self._suspect, self._largest_cast < NEARLY_LOST
         room = FP16.max / self._largest if self._largest else math.inf

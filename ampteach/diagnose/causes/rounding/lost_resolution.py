@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ampteach.diagnose.causes.rounding.merged_integers import MERGED_INTEGERS
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Computed, Forward
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Computed, Forward
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.operators import aten, names_of
-from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tape import storage_id
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe, peak, tensors_in
@@ -81,7 +81,7 @@ class LostResolution(Check):
     @at_once(Forward)
     def start(self, event: Forward) -> None:
         self._judged.clear()
-        given = tensors_in([event.args, event.kwargs]) if event.close else ()
+        given = tensors_in([event.args, event.kwargs]) if event.sampled else ()
         self._inputs = {id(t) for t in given if t.dtype == torch.float32 and t.grad_fn is None}
 
     @at_once(Computed, operators=lambda operator: operator.name in _USES)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Operation
 from ampteach.diagnose.core.faults import Fault, Kind
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Operation
 from ampteach.diagnose.core.tensors import HALF
 from ampteach.diagnose.experiment.distance import blur
 from ampteach.diagnose.experiment.rerun import causes

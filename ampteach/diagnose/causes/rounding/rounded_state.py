@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Damage, Fault, Kind
-from ampteach.diagnose.core.optimizers import OptimizerRecord, state_tensors
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import StepEnd, Update
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord, state_tensors
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import HALF, NAMES, sample_of
 from ampteach.diagnose.experiment.optimizer_step import Sample, is_finite_nearby, samples_of
 
@@ -59,10 +59,10 @@ class RoundedState(Check):
     @at_once(Update)
     def sample(self, event: Update) -> None:
         optimizer, probes = event.optimizer, _probes(event.optimizer)
-        narrow = event.close and any(probe.dtype == torch.float16 for probe in probes)
+        narrow = event.sampled and any(probe.dtype == torch.float16 for probe in probes)
         if self._left.get(optimizer, []) == _marks(probes):
             self._fits.pop(optimizer, None)
-        elif event.close or optimizer not in self._fits:  # a loop may change it on every step
+        elif event.sampled or optimizer not in self._fits:  # a loop may change it on every step
             self._fits[optimizer] = _fits_16_bits(optimizer.state())
         self._samples = samples_of(optimizer) if narrow or self._fits.get(optimizer) else []
         event.readings.about["samples"] = self._samples

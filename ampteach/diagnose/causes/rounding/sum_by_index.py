@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ampteach.diagnose.causes.rounding.swallowed_sum import SWALLOWED_SUM
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Computed, Overwrite
 from ampteach.diagnose.core.faults import Fault
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Computed, Overwrite
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.operators import Operator
-from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.tensors import HALF, NAMES, holds_numbers, readable, tensors_in
 from ampteach.diagnose.experiment.distance import percent, relative_error
 from ampteach.diagnose.experiment.rerun.causes import SUMS

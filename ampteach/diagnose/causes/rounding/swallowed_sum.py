@@ -11,12 +11,12 @@ from torch import Tensor
 from ampteach.diagnose.causes.rounding.swallowed_update import SWALLOWED_UPDATE, with_advice
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.check import Check, at_once
-from ampteach.diagnose.core.events import Computed, Overwrite, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
+from ampteach.diagnose.core.loop.check import Check, at_once
+from ampteach.diagnose.core.loop.events import Computed, Overwrite, StepEnd
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.operators import Operator, aten, names_of
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
 from ampteach.diagnose.core.tape import storage_id
 from ampteach.diagnose.core.tensors import HALF, all_local, describe, tensors_in
 from ampteach.diagnose.experiment.rerun import causes
@@ -70,22 +70,22 @@ class SwallowedSum(Check):
         self._before: list[Member | None] = []  # of the call that is writing in place
         self._open: dict[Key, Moment] = {}  # operators that have swallowed, yet to be judged
         self._settled: dict[Key, int] = {}  # with the step on which they were
-        self._added = self._was_close = self._once_more = False
+        self._added = self._was_sampled = self._once_more = False
         self._observed: Fault | None = None
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return bool(self._open) or self._once_more
 
     @at_once(StepEnd)
     def end_step(self, event: StepEnd) -> None:
         step = event.when.step
         self._calls.clear()
-        # A sum shows only from one pass to the next, so a lone close step is not enough.
-        self._once_more = self._added and not self._was_close
-        self._was_close, self._added = event.close, False
+        # A sum shows only from one pass to the next, so a lone sampled step is not enough.
+        self._once_more = self._added and not self._was_sampled
+        self._was_sampled, self._added = event.sampled, False
         for key in [key for key, since in self._open.items() if step > since.step + LONGEST_LOOK]:
             self._settle(key)
-        if not event.close and self._lanes.lineages:
+        if not event.sampled and self._lanes.lineages:
             self._lanes = Lanes()
             self._settled = {key: at for key, at in self._settled.items() if step < at + REST}
 

@@ -20,12 +20,12 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import StepEnd, Update
 from ampteach.diagnose.core.faults import Fault, Kind, Moment, Retraction, Suspicion, Verdict
-from ampteach.diagnose.core.optimizers import NEAR_PEAK, OptimizerRecord
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import StepEnd, Update
+from ampteach.diagnose.core.loop.optimizers import NEAR_PEAK, OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.tensors import HALF, NAMES, describe, local, sample_of
 from ampteach.diagnose.experiment.rerun import causes
 
@@ -96,14 +96,14 @@ class SwallowedUpdate(Check):
         self._observed: Fault | None = None
         self._too_short = self._warming_up = False
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return any(history.stuck for history in self._histories.values())
 
     @at_once(Update)
     def sample(self, event: Update) -> None:
         history = self._histories.setdefault(event.optimizer, _History())
         self._before = []
-        judged = event.close and (event.optimizer.is_stock or not self.run.full)
+        judged = event.sampled and (event.optimizer.is_stock or not self.run.full)
         for group in event.optimizer.groups() if judged else ():
             lr = group.get("lr")
             moving = lr > 0 if isinstance(lr, Tensor) else bool(lr is None or lr > 0)
@@ -129,7 +129,7 @@ class SwallowedUpdate(Check):
 
     @when_read(StepEnd)
     def judge(self, event: StepEnd) -> Iterator[Verdict]:
-        if not event.close or event.skipped or event.ruined:
+        if not event.sampled or event.skipped or event.ruined:
             return
         readings, history = event.readings, self._histories.setdefault(event.optimizer, _History())
         rate, rates = event.rate or 0.0, event.optimizer.rates

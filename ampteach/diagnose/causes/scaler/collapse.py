@@ -6,8 +6,6 @@ from weakref import WeakKeyDictionary
 
 from torch.amp import GradScaler
 
-from ampteach.diagnose.core.check import Check, when_read
-from ampteach.diagnose.core.events import Backward, End, StepEnd
 from ampteach.diagnose.core.faults import (
     Damage,
     Fault,
@@ -17,8 +15,10 @@ from ampteach.diagnose.core.faults import (
     Suspicion,
     Verdict,
 )
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, when_read
+from ampteach.diagnose.core.loop.events import Backward, End, StepEnd
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.sites import Site
 
 SCALE_COLLAPSE = Kind(

@@ -1,7 +1,7 @@
 """Whether the gradient that is applied depends on the loss scale, as it never should.
 
 A gradient must carry the scale exactly once when the scaler unscales it, and not at all when the
-optimizer applies it. `following` finds out what it carries: on close steps, and on any step on
+optimizer applies it. `following` finds out what it carries: on sampled steps, and on any step on
 which the loop scales or differentiates on a new line. The light level sees no operators. It asks
 for them once, if the gradients' norm has changed between backward and unscaling.
 """
@@ -13,13 +13,13 @@ from weakref import WeakKeyDictionary
 from ampteach.diagnose.causes.scaler.floats import SCALE_READERS
 from ampteach.diagnose.causes.scaler.following import Follower
 from ampteach.diagnose.causes.scaler.powers import Power, Turn
-from ampteach.diagnose.core import events
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Event, Unscale, Update
 from ampteach.diagnose.core.faults import Damage, Fault, Kind, Suspicion, Verdict
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import Readings
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop import events
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import Event, Unscale, Update
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import Readings
+from ampteach.diagnose.core.loop.run import Run, Stage
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import finite
 
@@ -173,7 +173,7 @@ class Dependence(Check):
         self._norms: WeakKeyDictionary[OptimizerRecord, list[Readings]] = WeakKeyDictionary()
         self._applied_scaled: Fault | None = None
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         return bool(self._looks) and self.run.stage is Stage.TRACING
 
     def _switch(self, event: Event, line: Site | None = None) -> bool:
@@ -185,7 +185,7 @@ class Dependence(Check):
         if possible and line and line not in self._lines:
             self._lines.add(line)
             self._chosen_tick = tick
-        follower.switch(possible and (event.close or self._chosen_tick == tick))
+        follower.switch(possible and (event.sampled or self._chosen_tick == tick))
         return follower.is_on
 
     @at_once(events.Forward)

@@ -22,10 +22,10 @@ from ampteach.diagnose.causes.scaler.floats import TENSOR_READERS, Floats
 from ampteach.diagnose.causes.scaler.marks import Marks
 from ampteach.diagnose.causes.scaler.powers import PLAIN, UNKNOWN, UNSEEN, Power, Term, Turn
 from ampteach.diagnose.core import _torch_private as private
-from ampteach.diagnose.core.events import Backward, Differentiated, Scaled
 from ampteach.diagnose.core.graph import nodes_behind, return_of
+from ampteach.diagnose.core.loop.events import Backward, Differentiated, Scaled
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.operators import Operator, aten, names_of
-from ampteach.diagnose.core.run import Run
 from ampteach.diagnose.core.sites import Site
 from ampteach.diagnose.core.tensors import all_local, flatten, tensors_in
 

@@ -7,11 +7,11 @@ from weakref import WeakSet
 from torch import UntypedStorage
 
 from ampteach.diagnose.causes.scaler.dependence import UNSCALED_TWICE
-from ampteach.diagnose.core.check import Check, explains, when_read
-from ampteach.diagnose.core.events import StepEnd, Unscale
 from ampteach.diagnose.core.faults import Fault, Kind
-from ampteach.diagnose.core.questions import Birth
-from ampteach.diagnose.core.run import Run, Stage
+from ampteach.diagnose.core.loop.check import Check, explains, when_read
+from ampteach.diagnose.core.loop.events import StepEnd, Unscale
+from ampteach.diagnose.core.loop.questions import Birth
+from ampteach.diagnose.core.loop.run import Run, Stage
 
 STALE_GRADIENT = Kind(
     "stale_gradient",

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from weakref import WeakSet
 
-from ampteach.diagnose.core.check import Check, at_once, explains, when_read
-from ampteach.diagnose.core.events import Unscale, Update
 from ampteach.diagnose.core.faults import Damage, Fault, Kind
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, at_once, explains, when_read
+from ampteach.diagnose.core.loop.events import Unscale, Update
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.tensors import all_finite
 
 PLAIN_STEP = Kind(

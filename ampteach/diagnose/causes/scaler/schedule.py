@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from torch import UntypedStorage
 
-from ampteach.diagnose.core.check import Check, at_once, when_read
-from ampteach.diagnose.core.events import End, ScheduleStep, StepEnd
 from ampteach.diagnose.core.faults import Fault, Kind, Moment
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, at_once, when_read
+from ampteach.diagnose.core.loop.events import End, ScheduleStep, StepEnd
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.sites import Site
-from ampteach.diagnose.core.summary import Summary
 
 SCHEDULE_ON_SKIPS = Kind(
     "schedule_on_skips",

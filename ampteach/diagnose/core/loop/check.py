@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar
 
 from ampteach.diagnose.core.calls import Call
+from ampteach.diagnose.core.loop.run import Run
+from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.operators import Operator
 from ampteach.diagnose.core.precedence import ASKED
-from ampteach.diagnose.core.run import Run
-from ampteach.diagnose.core.summary import Summary
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,7 +44,7 @@ def when_read(
 ) -> Subscription:
     """Call the method once the event's readings are on the host. It may yield verdicts.
 
-    With `Operation` as the subject, it gets the `calls` of `operators` on close steps, or on
+    With `Operation` as the subject, it gets the `calls` of `operators` on sampled steps, or on
     `every_step`; and all calls for as long as its check is in `run.following`.
     """
     return Subscription("when_read", subject, 0, operators, calls, every_step)
@@ -73,7 +73,7 @@ class Check:
     def __init__(self, run: Run) -> None:
         self.run = run
 
-    def wants_close_step(self) -> bool:
+    def wants_sampled_step(self) -> bool:
         """Whether the next step should get the slower checks, to confirm a suspicion."""
         return False
 

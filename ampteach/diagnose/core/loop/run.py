@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import Call
-from ampteach.diagnose.core.coverage import Coverage
 from ampteach.diagnose.core.faults import Fault, Moment
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import Meter
+from ampteach.diagnose.core.loop.coverage import Coverage
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import Meter
 from ampteach.diagnose.core.sites import Casts, Locator, Site, Writers
 from ampteach.diagnose.core.tape import Tape
 from ampteach.diagnose.core.tensors import HALF, is_plain, local
@@ -29,13 +29,13 @@ class Stage(enum.Enum):
 
 
 class Run:
-    """The session writes `now`, `stage`, `close` and the counts; checks only read them."""
+    """The session writes `now`, `stage`, `sampled` and the counts; checks only read them."""
 
     def __init__(self, full: bool = True, save_to: Path | None = None) -> None:
         self.full, self.save_to = full, save_to
         self.now = Moment()
         self.stage = Stage.TRACING if full else Stage.MONITORING
-        self.close = True  # whether this step gets the slower checks
+        self.sampled = True  # whether this step gets the slower checks
         self.attempted = self.applied = 0
         self.gradient_calls = 0  # of torch.autograd.grad
         self.at_minimum = False  # the gradients are 0, because the model has learnt its task

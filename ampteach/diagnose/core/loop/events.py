@@ -19,9 +19,9 @@ from torch.amp import GradScaler
 from ampteach.diagnose.core import tensors
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Fault, Moment
+from ampteach.diagnose.core.loop.optimizers import OptimizerRecord
+from ampteach.diagnose.core.loop.readings import Readings
 from ampteach.diagnose.core.operators import Operator
-from ampteach.diagnose.core.optimizers import OptimizerRecord
-from ampteach.diagnose.core.readings import Readings
 from ampteach.diagnose.core.sites import Site
 
 _LIVE = {"live": True}
@@ -32,7 +32,7 @@ _GONE: Any = None
 class Event:
     when: Moment = field(default_factory=Moment)
     site: Site = field(default_factory=Site)
-    close: bool = False  # whether this step gets the slower checks
+    sampled: bool = False  # whether this step gets the slower checks
     readings: Readings = field(default_factory=Readings)
 
     def for_later(self) -> Self:
@@ -127,9 +127,9 @@ class Backward(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardDone(Event):
-    """On a close or a traced step with a scaler, `gradients` are those that it has written.
+    """On a sampled or a traced step with a scaler, `gradients` are those that it has written.
 
-    Reading "raw gradients", on a close step and after a suspicious one: all gradients' norms.
+    Reading "raw gradients", on a sampled step and after a suspicious one: all gradients' norms.
     """
 
     gradients: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)
@@ -199,7 +199,7 @@ class Unscale(_WithGradients):
 
     Readings: "scale"; "leftovers", for each gradient that has been unscaled before, its norm at
     the start of each backward pass since, with the number of those passes in `about`; and on a
-    close step "after backward" and "now", the norms of the same gradients at both times.
+    sampled step "after backward" and "now", the norms of the same gradients at both times.
     """
 
     scaler: GradScaler
@@ -230,7 +230,7 @@ class Update(_WithGradients):
     """The optimizer has its gradients, and is about to change the weights.
 
     Readings: "weights", their norms, before its first update. Without a scaler: "gradients", their
-    norms; and on a close step after a scaled backward pass "scale", "after backward" and "now".
+    norms; and on a sampled step after a scaled backward pass "scale", "after backward" and "now".
     With a scaler, while the scale is being followed: "scale".
     """
 
@@ -243,7 +243,7 @@ class StepEnd(Event):
     """An update has been applied or skipped.
 
     Readings: "weights", their norms; "rates", each group's learning rate; with a scaler "scale" and
-    "skipped", not all 0 if so; and on a close step "state", the norms of the optimizer's tensors.
+    "skipped", not all 0 if so; and on a sampled step "state", the norms of the optimizer's tensors.
     """
 
     optimizer: OptimizerRecord
@@ -309,7 +309,7 @@ class Operation:
 
 @dataclass(frozen=True, slots=True)
 class Overwrite:
-    """On a close step, for `at_once`: an operator is about to write to one of its operands."""
+    """On a sampled step, for `at_once`: an operator is about to write to one of its operands."""
 
     operator: Operator
     args: tuple[Any, ...]
@@ -318,7 +318,7 @@ class Overwrite:
 
 @dataclass(frozen=True, slots=True)
 class Computed:
-    """On a close step, for `at_once`: an operator has just run, in forward or in backward.
+    """On a sampled step, for `at_once`: an operator has just run, in forward or in backward.
 
     Outside backward its result may also be of whole numbers or booleans; then `results` is empty.
     """

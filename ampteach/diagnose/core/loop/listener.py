@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ampteach.diagnose.core.check import Check, Subscription
-from ampteach.diagnose.core.events import Event
 from ampteach.diagnose.core.faults import Fault
-from ampteach.diagnose.core.run import Run
+from ampteach.diagnose.core.loop.check import Check, Subscription
+from ampteach.diagnose.core.loop.events import Event
+from ampteach.diagnose.core.loop.run import Run
 
 E = TypeVar("E", bound=Event)
 
@@ -39,4 +39,4 @@ class Listener(Protocol):
 
 def new_event(run: Run, kind: type[E], **facts: Any) -> E:
     """An event of this moment, at the reader's line that is running."""
-    return kind(when=run.now, site=run.locator.here(), close=run.close, **facts)
+    return kind(when=run.now, site=run.locator.here(), sampled=run.sampled, **facts)

@@ -1,0 +1,110 @@
+"""A run whose numbers stay finite, and which does not train, gets a caveat."""
+
+import copy
+import re
+
+import pytest
+import torch
+from support import loops
+from support.loops import loss_of
+from support.watching import complete, kinds, observed, watched
+
+import ampteach
+
+BF16 = torch.bfloat16
+pytestmark = pytest.mark.usefixtures("lateness")
+
+
+@pytest.mark.parametrize(
+    ("is_undone", "steps", "seen"),
+    [
+        (lambda i: True, 14, True),
+        (lambda i: i >= 8, 80, True),
+        (lambda i: i == 8, 60, False),  # as after a search for the learning rate
+        (lambda i: i < 3, 30, False),  # as after a warm-up for torch.compile
+    ],
+)
+def test_updates_that_the_loop_undoes(is_undone, steps, seen, level):
+    model, _, step = loops.amp(loops.mlp(), dtype=BF16)
+    saved = copy.deepcopy(model.state_dict())
+    with ampteach.watch(level=level) as watcher:
+        for i in range(steps):
+            step(i)
+            if is_undone(i):
+                model.load_state_dict(saved)
+    report = complete(watcher)
+    assert observed(report) == ["standing_still"] * seen
+    assert "no lasting effect" in report.caveat if seen else report.caveat is None
+
+
+@pytest.mark.parametrize("body", ["left out", "frozen", "updated by hand", "a model of its own"])
+def test_an_optimizer_that_holds_a_small_part_of_the_model(body, level):
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model[2].parameters())
+    model[0].requires_grad_(body != "frozen")
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(12):
+            (optimizer if "own" in body else model).zero_grad()
+            loss_of((lambda x: model[2](model[0](x))) if "own" in body else model).backward()
+            optimizer.step()
+            for weight in model[0].parameters() if "hand" in body else ():
+                weight.data -= 0.01 * weight.grad
+    report = complete(watcher)
+    assert observed(report) == ["standing_still"] * (body == "left out")
+    assert str(report).startswith("288 of 321" if body == "left out" else "No finding")
+
+
+def stalling(how, level):
+    """A run that trains for 12 steps of 64."""
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with ampteach.watch(level=level) as watcher:
+        for i in range(64):
+            stalled = how if i >= 12 else None
+            if how == "other weights" and i == 12:
+                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+            if stalled != "no step":
+                model.zero_grad()
+            with torch.set_grad_enabled(stalled != "no grad mode"):
+                loss = loss_of(model) * (stalled != "no labels")
+            if stalled in ("a stand-in", "no backward"):
+                loss = (-loss).log()
+            if stalled == "a stand-in":
+                loss = 0 * sum(weight.sum() for weight in model.parameters())
+            if loss.requires_grad and stalled != "no backward":
+                loss.backward()
+            if stalled != "no step":
+                optimizer.step()
+    return complete(watcher)
+
+
+@pytest.mark.parametrize(
+    ("how", "headline"),
+    [
+        (None, "No finding"),
+        ("no step", "52 of 64 backward passes came after the last step"),
+        ("no grad mode", "52 of 64 steps had no backward"),
+        ("no labels", r"On at least \d+ of 64 updates, every gradient was 0"),
+        ("other weights", "321 of 321 trainable elements get gradients"),
+    ],
+)
+def test_a_run_that_stops_training_after_a_healthy_start(how, headline, level):
+    report = stalling(how, level)
+    assert len(observed(report)) == bool(how) and re.match(headline, str(report)), report
+
+
+@pytest.mark.parametrize("how", ["a stand-in", "no backward"])
+def test_a_nan_loss_that_is_dropped_while_the_optimizer_steps_on(how):
+    report = stalling(how, "full")
+    assert kinds(report) == ["singularity", "lost_batches"] and "52 of 64" in str(report)
+
+
+@pytest.mark.parametrize(("spoiled", "seen"), [(31, ["overflow"]), (3, [])])
+def test_a_loss_over_the_few_entries_that_are_finite(spoiled, seen):
+    def loss(model, i):
+        each = model(loops.data()[0]).abs()[:, 0] + 1
+        each = each * 300 * (1 + 299 * (torch.arange(32) < spoiled)).half()
+        return each[each.isfinite()].float().mean() / 300
+
+    report = watched(loops.amp(loops.mlp(), loss, init_scale=1.0), 12)
+    assert observed(report) == seen and ("the loop hid that" in str(report)) == bool(seen)
