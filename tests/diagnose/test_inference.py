@@ -273,3 +273,90 @@ def test_an_output_that_has_overflowed_downwards_everywhere():
     with ampteach.watch() as watcher, torch.no_grad():
         model(torch.ones(4, 8).half())
     assert kinds(complete(watcher)) == ["overflow"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "found"),
+    [
+        (lambda out: F.mse_loss(out, out + 1000), ["overflow"]),
+        (lambda out: (1 / F.mse_loss(out, out)).log10(), []),  # the PSNR of a perfect copy
+        (lambda out: out.new_tensor(math.inf).maximum(out.mean()), []),
+    ],
+)
+def test_a_validation_metric_that_is_inf(metric, found, lateness):
+    model = loud()
+    with ampteach.watch(model) as watcher, torch.no_grad():
+        assert metric(model(inputs(1))).item() == math.inf
+    assert kinds(complete(watcher)) == found
+
+
+@pytest.mark.parametrize(
+    ("result", "found", "headline"),
+    [
+        (lambda out: (out * 1e5 * 1e5).softmax(-1), ["overflow"], "1 finding"),
+        (lambda out: (p := (out * 500).softmax(-1)) * p.log(), [], "A result that the loop"),
+        (lambda out: ((out * 0).log() * 0).nan_to_num(), [], "No finding"),
+    ],
+)
+def test_a_nan_result_that_is_followed_by_other_work(result, found, headline):
+    model = loud()
+    with ampteach.watch(model) as watcher, torch.no_grad():
+        result(model(inputs(1))).numpy()
+        inputs(1)
+    report = complete(watcher)
+    assert kinds(report) == found and str(report).startswith(headline), report
+
+
+class Labelled(nn.Linear):
+    def forward(self, x, labels):
+        return {"prediction": super().forward(x), "labels": labels}
+
+
+class InPlace(nn.Linear):
+    def forward(self, x, other):
+        return x.add_(super().forward(x) * 1e5 * 1e5), other + 1
+
+
+@pytest.mark.parametrize("layer", [Labelled, InPlace])
+def test_an_input_that_the_model_hands_back(layer, level):
+    other = torch.tensor([1, math.nan if layer is Labelled else 0])
+    with ampteach.watch(level=level) as watcher, torch.no_grad():
+        for _ in range(3):
+            layer(8, 8).half()(inputs(1), other)
+    assert kinds(complete(watcher)) == ["overflow"] * (layer is InPlace)
+
+
+class Remembering(nn.Linear):
+    memory = 0
+
+    def forward(self, x):
+        self.memory = super().forward(x + self.memory) * 30
+        return self.memory.clone()
+
+
+@pytest.mark.parametrize("state", ["returned", "kept inside", "none, but bad data"])
+def test_a_nan_from_before_the_light_level_traced_is_not_blamed_on_the_data(state, lateness):
+    model = (Remembering if state == "kept inside" else nn.Linear)(8, 8).half()
+    model.weight.data *= 30
+    x, batches = inputs(1), torch.full((30, 4, 8), math.nan).half()
+    with ampteach.watch(model, level="light") as watcher, torch.no_grad():
+        for batch in batches:
+            out = model(batch if "bad data" in state else x)
+            x = out if state == "returned" else x
+    assert kinds(complete(watcher)) == ["bad_input" if "bad data" in state else "untraced"]
+
+
+def test_a_nan_statistic_of_a_sound_step_has_not_reached_the_loss():
+    statistics = []
+
+    def with_statistic(h):
+        statistics.append((h.detach() * 0).log().mul(0).mean())
+        return h
+
+    model, optimizer, step = loops.amp(loops.around(with_statistic), dtype=torch.bfloat16)
+    with ampteach.watch(model, optimizer) as watcher:
+        for i in range(12):
+            step(i)
+            assert math.isnan(statistics.pop().item())
+    report = complete(watcher)
+    assert report.findings == [] and [seen.kind for seen in report.observations] == ["singularity"]

@@ -9,7 +9,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.watching import complete, pretend_gpu
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ampteach
@@ -109,3 +111,38 @@ def test_the_same_results_and_no_new_exception(operators, device, dtype, setting
                 if differs(gradients, wanted[1], op.name not in ROUNDED_GRADIENT):
                     changed.add(f"gradient of {op.name}")
     assert changed == set() and compared > 50
+
+
+def changed_by_watch(cases, autocast):
+    """The names of those whose results or gradients differ. A case is a function and a sample."""
+    expected = [outcome(*case, "cpu", autocast, False) for case in cases.values()]
+    with ampteach.watch() as watcher:
+        got = [outcome(*case, "cpu", autocast, False) for case in cases.values()]
+    complete(watcher)
+    assert sum(isinstance(results, list) for results, _ in expected) > len(cases) / 2
+    return [name for name, *pair in zip(cases, got, expected, strict=True) if differs(*pair, True)]
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_modules_and_functions_that_have_no_samples_as_operators(emulated):
+    from torch.testing._internal.common_modules import module_db
+    from torch.testing._internal.opinfo.core import SampleInput
+
+    def rand(*shape):
+        return torch.rand(shape, requires_grad=True)
+
+    cases = {
+        "affine_grid": (F.affine_grid, SampleInput(rand(2, 2, 3), (2, 1, 4, 4), False)),
+        "affine_grid 3d": (F.affine_grid, SampleInput(rand(2, 3, 4), (2, 1, 3, 4, 4), False)),
+        "conv_tbc": (F.conv_tbc, SampleInput(rand(5, 2, 3), rand(2, 3, 4), rand(4))),
+        "gumbel_softmax": (F.gumbel_softmax, SampleInput(rand(4, 4))),
+    }
+    for info in module_db:
+        given = info.module_inputs_func(info, "cpu", torch.float32, True, training=True)[0]
+        built, call = given.constructor_input, given.forward_input
+        module = info.module_cls(*built.args, **built.kwargs)
+        if call and call.args and not isinstance(module, LazyModuleMixin):
+            sample = SampleInput(call.args[0], args=call.args[1:], kwargs=call.kwargs)
+            cases[info.name] = module, sample
+    with ampteach.emulate_cuda() if emulated else nullcontext():
+        assert changed_by_watch(cases, autocast=True) == []

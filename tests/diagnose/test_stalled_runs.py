@@ -1,5 +1,6 @@
 """A run whose numbers stay finite, and which does not train, gets a caveat."""
 
+import contextlib
 import copy
 import re
 
@@ -108,3 +109,73 @@ def test_a_loss_over_the_few_entries_that_are_finite(spoiled, seen):
 
     report = watched(loops.amp(loops.mlp(), loss, init_scale=1.0), 12)
     assert observed(report) == seen and ("the loop hid that" in str(report)) == bool(seen)
+
+
+@pytest.mark.parametrize("why", ["a NaN loss", "a spike guard", "the model raises"])
+def test_a_loop_that_never_reaches_its_first_backward_pass(why, level):
+    model = loops.mlp(1) if why != "the model raises" else torch.nn.Linear(7, 1)
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(24):
+            with contextlib.suppress(RuntimeError):
+                loss = loss_of(model, "loss" if why == "a NaN loss" else None)
+                if loss.isfinite() and loss < 1e-6:
+                    loss.backward()
+    report = complete(watcher)
+    if (why, level) == ("a NaN loss", "full"):
+        assert kinds(report) == ["singularity", "lost_batches"] and "24 of 24" in str(report)
+    else:
+        assert report.findings == [] and "Nothing was trained: 24 forward" in report.caveat
+
+
+def test_inference_that_records_gradients_is_not_a_stalled_run(level):
+    model = loops.mlp().eval()
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(24):
+            loss_of(model)
+    assert str(complete(watcher)).startswith("No finding")
+
+
+def scheduled(peak, factor, steps, level, start=0):
+    """A model with bf16 weights, whose learning rate on step i is `peak * factor(i)`."""
+    model = loops.mlp().to(BF16)
+    optimizer = torch.optim.AdamW(model.parameters(), peak)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    schedule.load_state_dict(schedule.state_dict() | {"last_epoch": start})
+    optimizer.param_groups[0]["lr"] = peak * factor(start)
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(steps):
+            loops.pure_half(model, optimizer, BF16)
+            optimizer.step()
+            schedule.step()
+    return complete(watcher)
+
+
+@pytest.mark.parametrize(("warm_up", "steps"), [(3, 12), (4, 20), (5, 30), (7, 16), (10, 40)])
+def test_updates_that_are_rounded_away_even_at_the_peak(warm_up, steps, level):
+    def factor(i):
+        return min(i / warm_up, (steps - i) / (steps - warm_up))
+
+    assert kinds(scheduled(2e-5, factor, steps, level)) == ["swallowed_update"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "start"), [(lambda i: i / 1e7, 0), (lambda i: 1 - i / 1e5, 10**5 - 40)]
+)
+def test_the_first_or_the_last_steps_of_a_long_schedule(factor, start, level):
+    report = scheduled(1e-2, factor, 30, level, start)
+    assert report.findings == [] and "Watch the steps around that peak" in report.caveat
+
+
+@pytest.mark.parametrize("solved", [True, False])
+def test_a_ranking_loss_of_zero_from_the_start(solved, level):
+    model = torch.nn.Linear(8, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+
+    def loss(model, i):
+        x = loops.data()[0]
+        return (model(x) - model(x + 1)).float().relu().mean() if solved else model(x).mean() * 0
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    report = watched(loops.amp(model, loss, BF16, optimizer), 30, level=level)
+    assert kinds(report) == ([] if solved else ["standing_still"])
+    assert not solved or "nothing left to learn" in report.caveat

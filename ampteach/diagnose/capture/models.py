@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ampteach.diagnose.capture import frameworks
 from ampteach.diagnose.capture.patches import FAILED, After, Patches
@@ -19,6 +19,7 @@ from ampteach.diagnose.core.tensors import HALF, all_local, tensors_in
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 MOST_OUTPUTS = 1024  # of one call
+_Versions = list[tuple[Tensor, int]]
 
 
 def read_model_weights(run: Run, event: Event, model: nn.Module | None = None) -> None:
@@ -74,12 +75,13 @@ class ModelHooks:
         if self._pass.training and module not in self._layers:
             self._see_layer(module)
         self._pass.inside = True
-        return partial(self._after_call, mode)
+        given = [(tensor, private.version(tensor)) for tensor in tensors_in((args, kwargs))]
+        return partial(self._after_call, mode, given)
 
-    def _after_call(self, mode: dict[str, bool], result: Any) -> None:
+    def _after_call(self, mode: dict[str, bool], given: _Versions, result: Any) -> None:
         self._pass.inside = False
         if result is not FAILED:
-            self.session.observe(partial(self._output, mode, result))
+            self.session.observe(partial(self._output, mode, given, result))
 
     def _classify(self, module: nn.Module) -> Event | None:
         """A model has weights, or is, or wraps, one that the watch was given."""
@@ -103,10 +105,12 @@ class ModelHooks:
             read_model_weights(self.run, event, model)
         return event
 
-    def _output(self, mode: dict[str, bool], result: Any) -> Event:
+    def _output(self, mode: dict[str, bool], given: _Versions, result: Any) -> Event:
         # An object that has no tensors as a container may have them as attributes.
         found = list(tensors_in(result)) or list(tensors_in(getattr(result, "__dict__", None)))
-        outputs = all_local(found)
+        # What a model only hands back, such as labels with gaps, is not its result.
+        unchanged = {id(tensor) for tensor, version in given if private.version(tensor) == version}
+        outputs = all_local([tensor for tensor in found if id(tensor) not in unchanged] or found)
         seen = found if self.run.full else outputs  # the floats behind an argmax need operators
         if len(outputs) > MOST_OUTPUTS or (result is not None and not seen):
             self.run.coverage.missed_outputs = True

@@ -198,9 +198,12 @@ class StepHooks:
             private.unobserved(self.session.handle, event)
 
     def _before_schedule(self, scheduler: Any, /, *_: Any, **__: Any) -> None:
-        for optimizer in unwrap(getattr(scheduler, "optimizer", None)) if self._has_scaler else ():
+        for optimizer in unwrap(getattr(scheduler, "optimizer", None)):
             if record := self.run.optimizers.get(optimizer):
-                self.session.handle(new_event(self.run, events.ScheduleStep, optimizer=record))
+                if record.attempted == 1:
+                    record.rates.resumed |= getattr(scheduler, "last_epoch", 0) > 1
+                if self._has_scaler:
+                    self.session.handle(new_event(self.run, events.ScheduleStep, optimizer=record))
 
     def _before_scale(self, scaler: GradScaler, /, outputs: Any = None, **_: Any) -> After | None:
         if not scaler.is_enabled():

@@ -116,6 +116,7 @@ ASKED = {
         "PoisonedBuffer.out_of_a_buffer",
         "Untraced.from_elsewhere",
         "LeakedMask.written",
+        "Untraced.from_an_earlier_step",
         "BadInput.written",
     ),
     "Passage": ("LeakedMask.reduced",),

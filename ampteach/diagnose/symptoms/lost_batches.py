@@ -49,6 +49,8 @@ class LostBatches(Check):
         self._usual: Counter[int] = Counter()  # how often so many rounds made a sound batch
         self._bad: Event | None = None  # what showed that the current round is non-finite
         self._origin: Fault | None = None
+        self._training = False  # the mode of the latest pass with gradients
+        self._is_training_loop = False
 
     @at_once(Forward)
     @at_once(End)
@@ -91,6 +93,7 @@ class LostBatches(Check):
 
     @when_read(Output)
     def see_output(self, event: Output) -> None:
+        self._training = event.training if event.grad_enabled else self._training
         if event.grad_enabled and not all(top < math.inf for top in event.readings["outputs"]):
             origin = self.run.origin(event.tensors)
             if not (origin and origin.on_purpose):
@@ -102,6 +105,8 @@ class LostBatches(Check):
         about, ended = event.readings.about, isinstance(event, End)
         if "new round" not in about:
             return
+        # Until a backward pass has come, a non-finite output is damage in itself.
+        self._is_training_loop |= bool(about["lost loss"] and self._training and not self._bad)
         if self._bad or about["lost loss"]:
             self._bad_rounds += 1
             self._uncounted += 1
@@ -111,7 +116,7 @@ class LostBatches(Check):
                 self._uncounted = 0
         self._rounds += 1
         self._bad = self._origin = None
-        if self._tally.kept:  # without any backward pass, such an output is damage in itself
+        if self._is_training_loop:
             yield from self._tally.verdicts(ended)
 
     @when_read(Backward)
@@ -120,11 +125,12 @@ class LostBatches(Check):
             return
         if self._rounds:
             self._tally.keep()
+            self._is_training_loop = True
             if not self._bad_rounds:
                 self._usual[self._rounds] += 1
         self._rounds = self._bad_rounds = 0
         self._bad = self._origin = None
 
     def sum_up(self, summary: Summary) -> None:
-        if self._tally.kept:
+        if self._is_training_loop:
             self._tally.sum_up(summary)

@@ -28,8 +28,8 @@ LOST_UPDATES = Kind(
     found_when="More than half of the updates, or 50 in a row, are skipped by a scaler or a guard, "
     "or have their gradients set to 0 by the loop. The skips with which a scaler finds its scale "
     "do not count. Also when backward gives a gradient of 0 on 50 updates in a row (20, if that is "
-    "most of the run), and the loss is no lower than with weights of 0. Gradients of 0 that come "
-    "and go are an observation.",
+    "most of the run), and the loss is no lower than with untrained weights. Gradients of 0 that "
+    "come and go are an observation.",
     fix=f"{FIND_THE_CAUSE}\n# No zero_grad() or clip to 0 may come between backward() and step().",
     lesson="01_floats_and_scaling",
     only_once=True,

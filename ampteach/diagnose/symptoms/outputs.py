@@ -2,9 +2,9 @@
 
 Without gradients, such an output is damage at once. With them it is held back, since a loop may
 test its loss and skip the batch: if training then goes on, `lost_batches` counts that batch. A NaN
-that the loop reads after a pass without gradients is a validation metric, and so is the last result
-that it computes before the next pass. A model that returns only indices is judged by its last
-floats.
+or an overflow that the loop reads after a pass without gradients is a validation metric. So is a
+result that no operator uses, but the loop may take that out to a `nanmean`. A model that returns
+only indices is judged by its last floats.
 """
 
 import linecache
@@ -24,7 +24,7 @@ from ampteach.diagnose.core.loop.events import (
     End,
     Event,
     Forward,
-    NanRead,
+    NonFiniteRead,
     OperatorFailed,
     Output,
 )
@@ -33,10 +33,12 @@ from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.operators import PRODUCTS
 from ampteach.diagnose.core.precedence import OF_SOUND_METRICS, UNDEFINED, UNTRACED
 from ampteach.diagnose.core.sites import where_raised
+from ampteach.diagnose.core.tape import storage_id
 from ampteach.diagnose.core.tensors import all_finite, all_local, finite, has_memory, tensors_in
 
 SEARCHED_FRAMES = 4  # the innermost of an exception, for a non-finite variable
 METRIC = "a metric that the loop reads"
+RESULT = "a result that the loop computes after the model"
 _ABOUT_VALUES = re.compile(
     r"\b(is_?)?(nans?|infs?|finite)\b|infinity|invalid values|between 0 and 1"
     r"|positive.definite|failed to converge",
@@ -84,8 +86,8 @@ class Outputs(Check):
             tensor for tensor, value in zip(event.tensors, largest, strict=False) if _is_bad(value)
         ]
         origin = self.run.origin(bad) if bad else self._negative_overflow(event.tensors)
-        if not (largest or event.grad_enabled) and (last := self._last_nan(event)) is not None:
-            origin = self.run.origin([last])
+        if not (largest or event.grad_enabled):
+            origin = next(map(self._origin_if_mostly_nan, self._unused_results(event)), None)
         if self._unproved and self.run.stage is Stage.TRACING:
             yield from [] if origin and origin.on_purpose else [self._unproved]
             self._unproved = None
@@ -117,40 +119,61 @@ class Outputs(Check):
                     return origin
         return None
 
-    def _last_nan(self, event: Event) -> Tensor | None:
-        """The latest floats since a model last returned, if most of them are NaN."""
-        call = next((call for call in reversed(self.run.recent.calls) if call.results), None)
-        if call is None or call.when.forward_passes != event.when.forward_passes:
-            return None
-        result = call.results[0]
-        marked = self.run.origin([result]) and has_memory(result)
-        return result if marked and 2 * result.isnan().sum() > result.numel() else None
+    def _unused_results(self, event: Event) -> Iterator[Tensor]:
+        """The floats since a model last returned from which no others came, the latest first."""
+        used: set[int] = set()
+        for call in reversed(self.run.recent.calls):
+            if call.when.forward_passes != event.when.forward_passes:
+                return
+            if call.results:
+                if storage_id(call.results[0]) not in used:
+                    yield call.results[0]
+                used.update(map(storage_id, call.arguments()))
+
+    def _origin_if_mostly_nan(self, result: Tensor) -> Fault | None:
+        origin = self.run.origin([result]) if has_memory(result) else None
+        return origin if origin and 2 * result.isnan().sum() > result.numel() else None
 
     @at_once(Forward)
     @at_once(End)
-    def last_result(self, event: Event) -> Iterator[Damage]:
-        """The loop may take it out unseen, as with `.numpy()`."""
-        if not self._last.grad_enabled and (last := self._last_nan(event)) is not None:
-            yield from self.nan_read(NanRead(tensor=last))
+    def last_results(self, event: Event) -> Iterator[Damage]:
+        """The loop may take them out unseen, as with `.numpy()`."""
+        if self._last.grad_enabled or self._last_damage:
+            return
+        for result in self._unused_results(event):
+            if origin := self._origin_if_mostly_nan(result):
+                if origin.is_overflow and not origin.on_purpose:
+                    yield Damage(origin, RESULT, origin.when, "forward", origin.site)
+                else:
+                    self._observe(origin, RESULT)
+                    self._mostly_nan |= result.numel() > 1
 
-    @at_once(NanRead)
-    def nan_read(self, event: NanRead) -> Iterator[Damage]:
-        origin = self.run.origin([event.tensor])
+    @at_once(NonFiniteRead)
+    def read(self, event: NonFiniteRead) -> Iterator[Damage]:
+        origin, number = self.run.origin([event.tensor]), event.tensor
         if origin is None or origin is self._reported or origin.phase == "backward":
             return
-        if event.tensor.requires_grad or origin.site.module is not None:
-            damage = Damage(origin, "the loss", origin.when, "forward", origin.site)
-            if self._last.grad_enabled:
-                self._printed = self._printed or damage
+        validating = not self._last.grad_enabled
+        if number.isinf() and not (validating and origin.is_overflow and not origin.on_purpose):
+            return  # an inf is an answer too: the best loss so far, or the PSNR of a perfect copy
+        reached = "the loss" if number.requires_grad else METRIC
+        damage = Damage(origin, reached, origin.when, "forward", origin.site)
+        in_model = number.requires_grad or origin.site.module is not None
+        if validating and not self._last_damage:
+            zero_by_zero = origin.kind == UNDEFINED and origin.op == "div"
+            sound = zero_by_zero or origin.on_purpose or origin.kind in OF_SOUND_METRICS
+            if sound and not in_model:
+                self._observe(origin, METRIC)
             else:
                 yield damage
-        elif not self._last.grad_enabled and not self._last_damage:
-            zero_by_zero = origin.kind == UNDEFINED and origin.op == "div"
-            if zero_by_zero or origin.on_purpose or origin.kind in OF_SOUND_METRICS:
-                self._metric = self._metric or replace(origin, reached=METRIC, fix=None)
-                self._mostly_nan |= event.tensor.numel() > 1
+        elif in_model and not validating:
+            if event.when.backward_passes > self._last.when.backward_passes:
+                self._observe(origin, METRIC)  # the loss has gone to backward, so this is not it
             else:
-                yield Damage(origin, METRIC, origin.when, "forward", origin.site)
+                self._printed = self._printed or damage
+
+    def _observe(self, origin: Fault, reached: str) -> None:
+        self._metric = self._metric or replace(origin, reached=reached, fix=None)
 
     def sum_up(self, summary: Summary) -> None:
         summary.observations += filter(None, [self._metric])

@@ -28,8 +28,9 @@ STANDING_STILL = Kind(
     observed_heading="Some or all weights are at rest",
     found_when="No weight has changed after 10 applied updates, or the optimizers get no gradient "
     "from 10 backward passes in a row. It is an observation if only some weights are at rest or in "
-    "no optimizer, if the loop undoes its updates, if the model is at a minimum of its loss, or if "
-    "the learning rate is below 0.01% of its highest value for most of the run.",
+    "no optimizer, if the loop undoes its updates, if the model is at a minimum of its loss, "
+    "during a warm-up, or if the learning rate is below 0.01% of its highest value for most of the "
+    "run.",
     fix="# Fix any finding above first. Then check that the learning rate is above 0, and that\n"
     "# the loop calls backward(), step() and zero_grad() in this order. If the model or a layer\n"
     "# was replaced after the optimizer was built, build it again, with all of its settings:\n"
@@ -68,8 +69,9 @@ class StandingStill(Check):
         self._weights: dict[int, _Weight] = {}
         self._listed_at = self._gradient_at = -1  # a tick, and a count of backward passes
         self._any_moved = self._model_moved = False
-        self._full_updates = 0  # applied, and not during a warm-up of the learning rate
+        self._full_updates = 0  # applied, and not while the rate may be far from its peak
         self._has_rate = False  # above 0
+        self._off_peak = False  # a schedule is under way, and its highest rate has not been seen
         self._updates_seen = self._passes_seen = 0  # before the latest checksums
         self._idle = 0  # backward passes in a row that gave no optimizer a gradient
         self._idle_since = run.now
@@ -154,9 +156,10 @@ class StandingStill(Check):
     def judge(self, event: Event) -> Iterator[Verdict]:
         readings, applied = event.readings, self.run.applied
         if isinstance(event, StepEnd):
-            warming_up = event.optimizer.rates.may_be_warming_up
+            rates = event.optimizer.rates
             applied += not event.skipped
-            self._full_updates += not (event.skipped or event.rate == 0 or warming_up)
+            self._full_updates += not (event.skipped or event.rate == 0 or rates.peak_unseen)
+            self._off_peak = rates.peak_unseen and rates.has_changed
             self._has_rate |= event.rate != 0
         measured = readings.about.get("moved", ())
         for record, moved in zip(measured, readings["moved"], strict=True):
@@ -168,7 +171,8 @@ class StandingStill(Check):
         if self._first is None or isinstance(event, Backward):
             return
         ended = isinstance(event, End)
-        enough = (self._updates_seen if ended else self._full_updates) >= UPDATES
+        all_count = ended and not self._off_peak
+        enough = (self._updates_seen if all_count else self._full_updates) >= UPDATES
         # Gradients of 0 may yet come back, as when a policy has had no reward so far.
         waits = not ended and {w.pushed for w in self._weights.values()} - {None} == {False}
         stands_still = enough and not waits and not (self._any_moved or self.run.at_minimum)
@@ -221,7 +225,7 @@ class StandingStill(Check):
         if run.at_minimum and not self._any_moved:
             summary.caveats.append(
                 "No weight has changed, because every gradient was 0. The loss is lower than with "
-                "weights of 0, so the model may have nothing left to learn from this data."
+                "untrained weights, so the model may have nothing left to learn from this data."
             )
         elif self._updates_seen and not self._any_moved:
             summary.caveats.append(

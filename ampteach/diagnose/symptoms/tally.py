@@ -44,7 +44,8 @@ class Tally:
         self._longest = max(self._longest, self._in_a_row)
         self._first = self._first or event.fault(self._kind)
         # A loop that keeps its own loss scale must overflow in backward to find that scale.
-        if origin and not self._origin and not origin.scale_may_cure:
+        better = origin and (not self._origin or origin.is_traced > self._origin.is_traced)
+        if origin and better and not origin.scale_may_cure:
             self._origin = replace(origin, reached=f"{self._noun} that were lost")
 
     @property

@@ -4,7 +4,8 @@ A guard against spikes, an `except`, or a step outside the inner loop leaves for
 a backward pass, or gradients that are cleared without a step. Sound code does both: it samples,
 attacks its own model, or adds up copies of the gradients. So this is an observation. It is a caveat
 too, unless the loop leaves that many unused before each of its updates, as a method would. The same
-goes for a loop that has stopped stepping, and for one that steps without a backward pass.
+goes for a loop that has stopped stepping, for one that steps without a backward pass, and for one
+that never gets as far as its first.
 """
 
 from dataclasses import dataclass, replace
@@ -12,12 +13,12 @@ from dataclasses import dataclass, replace
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.faults import Fault, Moment
 from ampteach.diagnose.core.loop.check import Check, at_once
-from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Output, StepEnd
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Forward, Output, StepEnd
 from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.symptoms.lost_batches import LOST_BATCHES
 from ampteach.diagnose.symptoms.lost_updates import LOST_UPDATES
-from ampteach.diagnose.symptoms.tally import ENOUGH_KEPT, FEWEST
+from ampteach.diagnose.symptoms.tally import ENOUGH_KEPT, FEWEST, FEWEST_WITH_CAUSE
 
 _IF_NOT_MEANT = "# If that is not meant, look at the if, continue or except that comes before {}."
 
@@ -57,15 +58,23 @@ class UnusedPasses(Check):
         self._unstepped: Fault | None = None  # the first backward pass since
         self._pending = False  # the latest backward pass left gradients, and no step has followed
 
+    @at_once(Forward)
+    def count_pass(self, event: Forward) -> None:
+        """At its start, since it may raise."""
+        if event.grad_enabled and event.training:
+            passes = self._forward
+            if not passes.unused:  # so this may be the first that stays so
+                passes.first = event.fault(LOST_BATCHES.name, may_be_precision=False)
+            passes.total, passes.unused = passes.total + 1, passes.unused + 1
+
     @at_once(Output)
     def follow_graph(self, event: Output) -> None:
         if not (event.grad_enabled and event.training):
             return
         nodes = list(filter(None, (private.base(output).grad_fn for output in event.tensors)))
-        passes, waiting = self._forward, bool(nodes)
-        if not passes.unused:  # so this may be the first that stays so
-            passes.first = event.fault(LOST_BATCHES.name, may_be_precision=False)
-        passes.total, passes.unused = passes.total + waiting, passes.unused + waiting
+        passes, waiting = self._forward, True
+        if not nodes:  # a frozen model
+            passes.total, passes.unused = passes.total - 1, passes.unused - 1
 
         def reached(gradients: object) -> None:
             nonlocal waiting
@@ -108,6 +117,12 @@ class UnusedPasses(Check):
         if self.run.trains:
             what = "forward passes in training had no backward()"
             self._forward.sum_up(summary, what, "backward()", may_hide_nan=not self.run.full)
+        elif self._forward.unused >= FEWEST_WITH_CAUSE:
+            summary.caveats.append(
+                f"Nothing was trained: {self._forward.unused} forward passes in training mode had "
+                "no backward(). Look at the if, continue or except that comes before it. If this "
+                "is inference, call model.eval() and use torch.no_grad()."
+            )
         if self.run.attempted:  # or else the update may be by hand
             what = "backward passes had their gradients cleared, with no step in between"
             self._backward.sum_up(summary, what, "step()")

@@ -32,6 +32,7 @@ class _Streak:
     first: Fault
     updates: int = 0
     at_high_loss: int = 0
+    unearned: int = 0  # counted as those of a model that has not learnt
     has_learnt: bool | None = None  # what the rerun has shown, if there was one
     hidden: Fault | None = None  # behind a non-finite value on the way to the loss
     reported: bool = False
@@ -81,7 +82,8 @@ class ZeroGradients(Check):
             high = self._loss > CONVERGED * self._first_loss or streak.hidden
             if streak.has_learnt is False or (high and not streak.has_learnt):
                 self._first = self._first or streak.first
-                self._unearned += 1
+                self._unearned += streak.updates - streak.unearned
+                streak.unearned = streak.updates
                 streak.at_high_loss += bool(high)
                 yield from self._judge(streak)
 

@@ -2,7 +2,7 @@
 
 Some ask whether there is a mode. Others call further operators, for which a mode switches off
 autocast and the lazy conjugate. Composites fall apart before a mode sees them, so they are met one
-level higher, at autograd. The list comes from sweeping torch's own samples, in test_operators.py.
+level higher, at autograd. test_operators.py sweeps torch's own samples of operators and modules.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _COMPOSITES = (
 )
 # Where one of these does reach the tracer, it runs whole and as if there were no mode.
 RUN_WHOLE = {op.overloadpacket.__name__ for op in _COMPOSITES} | {
-    *("ctc_loss", "ldexp", "mvlgamma"),
+    *("affine_grid_generator", "ctc_loss", "ldexp", "mvlgamma"),
     *("linalg_matrix_exp", "linalg_matrix_sqrth", "linalg_polar"),
 }
 

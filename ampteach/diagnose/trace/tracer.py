@@ -17,7 +17,7 @@ from ampteach.diagnose.core.calls import NO_NODE, Call
 from ampteach.diagnose.core.faults import Fault
 from ampteach.diagnose.core.loop.events import (
     Computed,
-    NanRead,
+    NonFiniteRead,
     Operation,
     OperatorFailed,
     Overwrite,
@@ -225,8 +225,8 @@ class Tracer(private.DispatchMode):
 
     def _see_other(self, args: Any, result: Any) -> None:
         if isinstance(result, float):
-            if math.isnan(result):
-                self.session.handle(new_event(self.run, NanRead, tensor=args[0]))
+            if not math.isfinite(result):
+                self.session.handle(new_event(self.run, NonFiniteRead, tensor=args[0]))
         elif isinstance(result, Tensor) and private.dispatches_itself(type(result)):
             self.run.note(f"Operators on a {type(result).__name__}, whose values were not checked.")
 

@@ -15,8 +15,8 @@ class Escalation:
 
     def see_damage(self, step: int, explained: bool) -> bool:
         """Returns whether this damage begins a new run of damaged steps."""
-        new = self._last_damage is None or not 0 <= step - self._last_damage <= 1
-        self._last_damage = step
+        new = self._last_damage is None or step > self._last_damage + 1
+        self._last_damage = max(step, self._last_damage or 0)  # a check may have held it back
         self.explained = explained or (self.explained and not new)
         self._wanted = not self.explained
         return new

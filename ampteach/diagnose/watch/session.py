@@ -265,7 +265,7 @@ class Session:
 
     def _enter(self, stage: Stage) -> None:
         if stage is not self.run.stage:
-            self.run.stage = stage
+            self.run.stage, self.run.traced_again_at = stage, self.run.now.tick
             self.tracer.taint.forget()
 
     def _set_switch(self) -> None:

@@ -1,13 +1,17 @@
 """Non-finite values whose birth was not observed."""
 
+from weakref import WeakSet
+
+from torch import UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
 from ampteach.diagnose.core import _torch_private as private
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Damage, Fault, Kind
 from ampteach.diagnose.core.loop.check import Check, at_once, explains
-from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Event, Forward
+from ampteach.diagnose.core.loop.events import Backward, BackwardDone, Event, Forward, Output
 from ampteach.diagnose.core.loop.questions import Arrival, Birth
+from ampteach.diagnose.core.loop.run import Run, Stage
 from ampteach.diagnose.core.tensors import hides_non_finite
 
 UNTRACED = Kind(
@@ -29,13 +33,37 @@ _LOOK_INSIDE = "# Call the unfused version of it inside ampteach.watch(), to fin
 
 
 class Untraced(Check):
-    _in_backward = False  # FSDP moves gradients outside any autograd node
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._in_backward = False  # FSDP moves gradients outside any autograd node
+        self._outputs: WeakSet[UntypedStorage] = WeakSet()  # of passes that were not traced
 
     @at_once(Backward)
     @at_once(BackwardDone)
     @at_once(Forward)
     def keep_track(self, event: Event) -> None:
         self._in_backward = isinstance(event, Backward)
+
+    @at_once(Output)
+    def note_outputs(self, event: Output) -> None:
+        if self.run.stage is not Stage.TRACING:
+            self._outputs.update(tensor.untyped_storage() for tensor in event.tensors)
+
+    @explains(Arrival)
+    def from_an_earlier_step(self, arrival: Arrival) -> Fault | None:
+        """A hidden state or a cache, from before the tracing began. Bad data will come again."""
+        tensor, call = arrival.tensor, arrival.call
+        if tensor is None or arrival.is_weight:
+            return None
+        if call.when.tick != self.run.traced_again_at and (
+            tensor.untyped_storage() not in self._outputs
+        ):
+            return None
+        cause = (
+            "A non-finite value is already in a tensor that this line uses. It may have been "
+            "computed in an earlier step, whose operators were not observed."
+        )
+        return call.fault(UNTRACED.name, cause, on_purpose=not arrival.nan)
 
     @explains(Birth)
     def inside_an_opaque_call(self, birth: Birth) -> Fault | None:

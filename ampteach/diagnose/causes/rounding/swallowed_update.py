@@ -74,7 +74,7 @@ class _Weight:
 @dataclass
 class _Stuck:
     since: Moment
-    rate: float  # the learning rate then
+    rate: float  # the highest learning rate since
     updates: int = 0
 
 
@@ -94,7 +94,7 @@ class SwallowedUpdate(Check):
         self._before: list[tuple[Tensor, _Weight, Tensor]] = []  # with its gradient's sizes
         self._histories: WeakKeyDictionary[OptimizerRecord, _History] = WeakKeyDictionary()
         self._observed: Fault | None = None
-        self._too_short = self._warming_up = False
+        self._too_short = self._peak_unseen = False
 
     def wants_sampled_step(self) -> bool:
         return any(history.stuck for history in self._histories.values())
@@ -142,13 +142,14 @@ class SwallowedUpdate(Check):
         at_rest = [known for known in judged if known.is_stuck]
         worst = max(at_rest, key=lambda known: (not known.has_converged, known.share), default=None)
         if worst is None or (weight := judged[worst]) is None:
-            history.stuck, self._too_short, self._warming_up = None, False, False
+            history.stuck, self._too_short, self._peak_unseen = None, False, False
             self._observed = self._partly_stuck(event, judged)
             while judged and history.reported and history.reported_rate < NEAR_PEAK * rate:
                 yield Retraction(history.reported.pop())
             return
         stuck = history.stuck = history.stuck or _Stuck(event.when, rate)
-        stuck.updates += 1
+        rising = rate > stuck.rate
+        stuck.updates, stuck.rate = stuck.updates + 1, max(rate, stuck.rate)
         self._too_short = event.optimizer.applied + 1 < STUCK_UPDATES
         if stuck.updates < STUCK_UPDATES and not self._too_short:
             return
@@ -166,15 +167,15 @@ class SwallowedUpdate(Check):
             self._observed = replace(fault, cause=cause + faded + then)
         if stuck.updates < STUCK_UPDATES:
             return
-        history.stuck, self._warming_up = None, rates.may_be_warming_up
-        near_peak = rate <= stuck.rate >= NEAR_PEAK * rates.peak and not self._warming_up
+        history.stuck, self._peak_unseen = None, rates.peak_unseen
+        near_peak = stuck.rate >= NEAR_PEAK * rates.peak and not (rising or rates.peak_unseen)
         if not event.optimizer.is_stock:
             # It may carry over what does not land. Only its operators can tell.
             yield Suspicion()
         elif near_peak and not worst.has_converged:
             fault = replace(fault, operands=[describe(weight)], reached="the weights")
             history.reported += [fault] * all(fault.site != old.site for old in history.reported)
-            history.reported_rate = max(history.reported_rate, rate)
+            history.reported_rate = max(history.reported_rate, stuck.rate)
             yield with_advice(fault, self.run, weight)
 
     def _partly_stuck(self, event: StepEnd, judged: dict[_Weight, Tensor | None]) -> Fault | None:
@@ -198,10 +199,11 @@ class SwallowedUpdate(Check):
                 "Some 16-bit weights have hardly changed. The run is too short to tell whether "
                 f"their updates are rounded away; watch at least {STUCK_UPDATES} updates."
             )
-        elif self._warming_up and self._observed:
+        elif self._peak_unseen and self._observed:
             summary.caveats.append(
                 "Some 16-bit weights have hardly changed, but the learning rate may still be "
-                "warming up. Watch more steps, to tell whether their updates are rounded away."
+                "warming up, or be past its peak. Watch the steps around that peak, to tell "
+                "whether their updates are rounded away."
             )
 
 

@@ -274,8 +274,8 @@ class Recovered(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NanRead(Event):
-    """The loop has taken a NaN out of a tensor with `.item()`. Only while tracing."""
+class NonFiniteRead(Event):
+    """The loop has taken a NaN or an inf out of a tensor with `.item()`. Only while tracing."""
 
     tensor: Tensor = field(default=_GONE, metadata=_LIVE)
 

@@ -22,6 +22,7 @@ class Rates:
     held: int = 0  # steps at the latest rate
     longest_stair: int = 0  # steps at one rate, from which it has then risen
     has_fallen: bool = False
+    resumed: bool = False  # its scheduler was under way before the first update that was watched
 
     def see(self, rate: float, groups: list[dict[str, Any]]) -> None:
         if rate > self.latest:
@@ -33,9 +34,16 @@ class Rates:
         self.base = max(bases, default=self.base)
 
     @property
-    def may_be_warming_up(self) -> bool:
-        on_a_stair = self.held <= 2 * self.longest_stair
-        return not self.has_fallen and (on_a_stair or self.peak < NEAR_PEAK * self.base)
+    def has_changed(self) -> bool:
+        return self.has_fallen or self.longest_stair > 0
+
+    @property
+    def peak_unseen(self) -> bool:
+        """It may still be warming up, or the run may have been resumed late in its schedule."""
+        below_base = self.peak < NEAR_PEAK * self.base
+        if self.has_fallen:
+            return below_base and self.resumed and not self.longest_stair
+        return below_base or self.held <= 2 * self.longest_stair
 
 
 class OptimizerRecord:

@@ -35,6 +35,7 @@ class Run:
         self.full, self.save_to = full, save_to
         self.now = Moment()
         self.stage = Stage.TRACING if full else Stage.MONITORING
+        self.traced_again_at: int | None = None  # the tick, after steps that were not traced
         self.sampled = True  # whether this step gets the slower checks
         self.attempted = self.applied = 0
         self.gradient_calls = 0  # of torch.autograd.grad
@@ -53,7 +54,7 @@ class Run:
         self.gradient_origin: Callable[[OptimizerRecord], Fault | None] = lambda optimizer: None
         """The fault behind an optimizer's non-finite gradients. It waits for the device."""
         self.has_learnt: Callable[[list[Call], Tensor], bool] = lambda calls, loss: False
-        """Whether the loss of those calls is higher with weights of 0. It waits for the device."""
+        """Whether the loss of those calls is higher with untrained weights. It waits."""
         self.last_site: dict[str | None, Site] = {}  # of each module's latest forward operator
         self.writers, self.casts = Writers(), Casts()
         self.recent = Tape(RECENT_CALLS, RECENT_BYTES)  # this step's forward calls
