@@ -1,7 +1,7 @@
 """Threads that train at the same time. Barriers make them overlap on every step."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from support import faults, loops
@@ -39,6 +39,21 @@ def test_the_loop_in_the_with_block_is_still_watched():
     report = complete(watcher)
     assert kinds(report) == ["empty_mean"] and report.attempted == STEPS + 1
     assert "Other threads" in report.caveat
+
+
+def test_a_second_trainer_waits_until_the_watch_has_stopped_reading_gradients():
+    """Reading one while its own thread frees it can crash the process."""
+    mine, other = faults.FAULTY["every_label_ignored"].build(False), loops.amp(loops.mlp())
+    done_meanwhile = []
+    with ThreadPoolExecutor(1) as pool:
+
+        def while_the_watch_looks(finding):
+            done_meanwhile.extend(wait([pool.submit(other[2], 0)], timeout=0.5).done)
+
+        with ampteach.watch([mine[0], other[0]], on_finding=while_the_watch_looks) as watcher:
+            train(mine, threading.Barrier(1))
+            pool.shutdown()
+    assert done_meanwhile == [] and "Several threads" in complete(watcher).caveat
 
 
 def test_threads_that_take_turns_are_all_watched():

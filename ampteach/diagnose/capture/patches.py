@@ -73,8 +73,9 @@ class Patches:
             return None
         if trains is not None and not threads.admit(trains):
             return None
-        session.between_graphs = bool(callback)
-        return observer(*args, **kwargs)
+        with threads.looking:
+            session.between_graphs = bool(callback)
+            return observer(*args, **kwargs)
 
     def close(self) -> None:
         """It can be repeated after an interrupt."""

@@ -2,8 +2,9 @@
 
 The hooks are global, but their state is that of one loop. And reading a gradient while another
 thread frees it can crash the process. So the first thread that trains has the watch to itself for
-as long as it lives. If another one trains meanwhile, it is left alone. If the watch may hold that
-thread's optimizer, it stops looking altogether. The report's headline says so in both cases.
+as long as it lives. If another one trains meanwhile, it is left alone. If the watch may know that
+thread's model or optimizer, it stops looking altogether, and that thread waits until the look that
+is under way has ended. The report's headline says so in both cases.
 """
 
 import threading
@@ -19,6 +20,7 @@ class Threads:
         self._trainer: threading.Thread | None = None
         self._left_alone: WeakSet[threading.Thread] = WeakSet()
         self._lock = threading.Lock()
+        self.looking = threading.RLock()  # held while a call is observed
 
     def admit(self, trains: bool) -> bool:
         """Whether to observe the current thread's call. `trains`: it is part of an update."""
@@ -33,9 +35,14 @@ class Threads:
             if self._trainer is None or not self._trainer.is_alive():
                 self._trainer = thread if trains else None
                 return True
-            if trains:
-                self._left_alone.add(thread)
-                coverage.other_trainers = True
-                own = self._trainer is self._entering and len(self._run.optimizers) < 2
-                coverage.gave_up |= not own
-            return False
+        if trains:
+            self._leave_alone(thread)
+        return False
+
+    def _leave_alone(self, thread: threading.Thread) -> None:
+        run = self._run
+        with self.looking:
+            self._left_alone.add(thread)
+            run.coverage.other_trainers = True
+            only_one = len(run.optimizers) < 2 and len(run.models()) < 2
+            run.coverage.gave_up |= not (self._trainer is self._entering and only_one)

@@ -40,7 +40,7 @@ class LeftOut(Check):
     def _sort_weights(self) -> tuple[set[nn.Parameter], dict[nn.Parameter, str]]:
         """The models' weights that an optimizer holds, and those left out, with their names."""
         held, trained, left_out = set(map(id, self.run.optimized())), set(), {}
-        for model in [module for module, name in self.run.locator.names.items() if not name]:
+        for model in self.run.models():
             named = list(self.run.named_parameters(model))
             trained |= (own := {p for _, p in named if id(p) in held})
             for name, p in named:

@@ -76,6 +76,10 @@ class Run:
         """The updates attempted before then. Where nothing is trained, the passes of a model."""
         return when.step if self.trains else when.forward_passes
 
+    def models(self) -> list[nn.Module]:
+        """Those that are known and alive, without their parts."""
+        return [module for module, name in list(self.locator.names.items()) if not name]
+
     def optimized(self) -> list[Tensor]:
         """The parameters that the optimizers hold."""
         return [p for record in self.optimizers.values() for p in record.parameters()]
