@@ -9,23 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import drifting, loops
+from support.loops import inputs, loud
 from support.watching import complete, kinds
 from torch import nn
 
 import ampteach
 
 MODES = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode, "grad": nullcontext}
-
-
-def loud(device="cpu"):
-    """Its module "1" overflows on inputs of about 100."""
-    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)).to(device).half()
-    model[1].weight.data *= 5000
-    return model.eval()
-
-
-def inputs(size, device="cpu"):
-    return size * torch.randn(4, 8, device=device).half()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -224,22 +214,6 @@ def test_a_warm_up_on_unwritten_memory(written):
     assert kinds(report) == ["overflow"] * written and ("torch.empty" in str(report)) != written
 
 
-@pytest.mark.parametrize(
-    ("metric", "found", "observed"),
-    [
-        (lambda out: (out * 1e5 * 1e5).softmax(-1).mean(), ["overflow"], []),
-        (lambda out: out[out > 1e3].mean(), [], ["empty_mean"]),
-        (lambda out: out.mean(), [], []),
-    ],
-)
-def test_a_validation_metric_that_is_nan(metric, found, observed):
-    model = loud()
-    with ampteach.watch(model) as watcher, torch.no_grad():
-        metric(model(inputs(1))).item()
-    report = complete(watcher)
-    assert kinds(report) == found and [seen.kind for seen in report.observations] == observed
-
-
 def test_views_of_meta_tensors_are_not_read():
     with ampteach.watch() as watcher, torch.no_grad():
         torch.zeros(4, 4, device="meta")[2].add_(1)
@@ -260,14 +234,6 @@ def test_nan_logits_behind_an_argmax(size, level):
         assert kinds(report) == ["overflow"] * (size > 1)
 
 
-@pytest.mark.parametrize("tokens", [0, 4])
-def test_a_nan_result_that_the_loop_takes_out_through_numpy(tokens):
-    model, mask = nn.Linear(8, 8).half(), (torch.arange(4) < tokens).half()[:, None]
-    with ampteach.watch() as watcher, torch.no_grad():
-        ((model(torch.ones(4, 8).half()) * mask).sum(0) / mask.sum()).numpy()
-    assert str(complete(watcher)).startswith("No finding" if tokens else "A result that the loop")
-
-
 def test_an_output_that_has_overflowed_downwards_everywhere():
     model = nn.Sequential(nn.Linear(8, 8), loops.Apply(lambda x: -(x + 300) * (x + 300))).half()
     with ampteach.watch() as watcher, torch.no_grad():
@@ -275,41 +241,29 @@ def test_an_output_that_has_overflowed_downwards_everywhere():
     assert kinds(complete(watcher)) == ["overflow"]
 
 
-@pytest.mark.parametrize(
-    ("metric", "found"),
-    [
-        (lambda out: F.mse_loss(out, out + 1000), ["overflow"]),
-        (lambda out: (1 / F.mse_loss(out, out)).log10(), []),  # the PSNR of a perfect copy
-        (lambda out: out.new_tensor(math.inf).maximum(out.mean()), []),
-    ],
-)
-def test_a_validation_metric_that_is_inf(metric, found, lateness):
-    model = loud()
-    with ampteach.watch(model) as watcher, torch.no_grad():
-        assert metric(model(inputs(1))).item() == math.inf
-    assert kinds(complete(watcher)) == found
-
-
-@pytest.mark.parametrize(
-    ("result", "found", "headline"),
-    [
-        (lambda out: (out * 1e5 * 1e5).softmax(-1), ["overflow"], "1 finding"),
-        (lambda out: (p := (out * 500).softmax(-1)) * p.log(), [], "A result that the loop"),
-        (lambda out: ((out * 0).log() * 0).nan_to_num(), [], "No finding"),
-    ],
-)
-def test_a_nan_result_that_is_followed_by_other_work(result, found, headline):
-    model = loud()
-    with ampteach.watch(model) as watcher, torch.no_grad():
-        result(model(inputs(1))).numpy()
-        inputs(1)
-    report = complete(watcher)
-    assert kinds(report) == found and str(report).startswith(headline), report
-
-
 class Labelled(nn.Linear):
     def forward(self, x, labels):
         return {"prediction": super().forward(x), "labels": labels}
+
+
+class Converting(nn.Linear):
+    def forward(self, x, labels):
+        return super().forward(x), labels.half().flip(0).contiguous() * 2
+
+
+class Padding(nn.Linear):
+    def forward(self, x, labels):
+        return F.pad(super().forward(x), (0, 3), value=math.nan)
+
+
+class Scoring(nn.Linear):
+    def forward(self, x, labels):
+        return super().forward(x)[0, :2] - labels, labels.half()
+
+
+class PaddingAnOverflow(nn.Linear):
+    def forward(self, x, labels):
+        return torch.cat([labels.half(), (super().forward(x) * 1e5 * 1e5).softmax(-1)[0]])
 
 
 class InPlace(nn.Linear):
@@ -317,13 +271,20 @@ class InPlace(nn.Linear):
         return x.add_(super().forward(x) * 1e5 * 1e5), other + 1
 
 
-@pytest.mark.parametrize("layer", [Labelled, InPlace])
-def test_an_input_that_the_model_hands_back(layer, level):
-    other = torch.tensor([1, math.nan if layer is Labelled else 0])
+@pytest.mark.parametrize(
+    ("layer", "found"),
+    [
+        *((layer, []) for layer in (Labelled, Converting, Padding)),
+        *((layer, ["overflow"]) for layer in (InPlace, PaddingAnOverflow)),
+        (Scoring, ["bad_input"]),
+    ],
+)
+def test_gaps_that_the_model_only_hands_back(layer, found, level, lateness):
+    model, labels = layer(8, 8).half(), torch.tensor([1, math.nan])
     with ampteach.watch(level=level) as watcher, torch.no_grad():
-        for _ in range(3):
-            layer(8, 8).half()(inputs(1), other)
-    assert kinds(complete(watcher)) == ["overflow"] * (layer is InPlace)
+        for _ in range(30):
+            model(inputs(1), labels)
+    assert kinds(complete(watcher)) == found
 
 
 class Remembering(nn.Linear):
@@ -346,17 +307,15 @@ def test_a_nan_from_before_the_light_level_traced_is_not_blamed_on_the_data(stat
     assert kinds(complete(watcher)) == ["bad_input" if "bad data" in state else "untraced"]
 
 
-def test_a_nan_statistic_of_a_sound_step_has_not_reached_the_loss():
-    statistics = []
+def test_an_exponential_that_overflows_in_fp32_too():
+    model = nn.Sequential(nn.Linear(8, 8), loops.Apply(lambda h: (h * 300).exp())).half()
+    with ampteach.watch() as watcher, torch.no_grad():
+        model(inputs(1))
+    (finding,) = complete(watcher).findings
+    assert "in fp32 is not finite either" in finding.cause and "is finite and" not in finding.cause
 
-    def with_statistic(h):
-        statistics.append((h.detach() * 0).log().mul(0).mean())
-        return h
 
-    model, optimizer, step = loops.amp(loops.around(with_statistic), dtype=torch.bfloat16)
-    with ampteach.watch(model, optimizer) as watcher:
-        for i in range(12):
-            step(i)
-            assert math.isnan(statistics.pop().item())
-    report = complete(watcher)
-    assert report.findings == [] and [seen.kind for seen in report.observations] == ["singularity"]
+def test_an_error_about_a_nan_that_the_light_level_has_not_seen():
+    with pytest.raises(RuntimeError), ampteach.watch(level="light") as watcher, torch.no_grad():
+        torch.multinomial((loud()(inputs(1)) / 1e-6).softmax(-1), 1)
+    assert "Run it at the full level" in complete(watcher).caveat

@@ -127,12 +127,52 @@ def test_a_loop_that_never_reaches_its_first_backward_pass(why, level):
         assert report.findings == [] and "Nothing was trained: 24 forward" in report.caveat
 
 
-def test_inference_that_records_gradients_is_not_a_stalled_run(level):
+@pytest.mark.parametrize(("passes", "headline"), [(5, "No finding"), (24, "Nothing was trained")])
+def test_passes_in_eval_mode_that_record_gradients(passes, headline, level):
     model = loops.mlp().eval()
     with ampteach.watch(level=level) as watcher:
-        for _ in range(24):
+        for _ in range(passes):
             loss_of(model)
-    assert str(complete(watcher)).startswith("No finding")
+    assert str(complete(watcher)).startswith(headline)
+
+
+def test_a_nan_loss_that_is_replaced_from_the_first_step(level):
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(30):
+            assert not loss_of(model, "output").isfinite()
+            torch.tensor(0.0, requires_grad=True).backward()
+            optimizer.step()
+    assert kinds(complete(watcher))[:2] == ["overflow", "lost_batches"]
+
+
+def test_a_run_whose_last_batches_are_all_lost():
+    model = loops.mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with ampteach.watch(level="light") as watcher:
+        for i in range(70):
+            if (loss := loss_of(model, "output" if i >= 40 else None)).isfinite():
+                loss.backward()
+                optimizer.step()
+    assert complete(watcher).caveat == "The last 30 batches were all lost."
+
+
+@pytest.mark.parametrize("schedule", ["one cycle", "by hand"])
+def test_a_run_that_is_resumed_at_a_low_rate(schedule, level):
+    model = loops.mlp().to(BF16)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2 if schedule == "by hand" else 1e-7)
+    if schedule == "one cycle":
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, 1000, div_factor=1e4)
+
+    def step(i):
+        loops.pure_half(model, optimizer, BF16)
+        optimizer.step()
+
+    step(0)
+    optimizer.param_groups[0]["lr"] = 1e-6
+    report = watched((model, optimizer, step), 20, level=level)
+    assert report.findings == [] and "past its peak" in report.caveat
 
 
 def scheduled(peak, factor, steps, level, start=0):

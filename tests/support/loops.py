@@ -68,3 +68,14 @@ def loss_of(model, bad=None):
     if bad == "loss":
         return loss + (out * 0).log().mean()
     return loss + (out * 0).abs().sqrt().mean() if bad == "gradient" else loss
+
+
+def loud(device="cpu"):
+    """Its module "1" overflows on inputs of about 100."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)).to(device).half()
+    model[1].weight.data *= 5000
+    return model.eval()
+
+
+def inputs(size, device="cpu"):
+    return size * torch.randn(4, 8, device=device).half()

@@ -33,6 +33,19 @@ class _Pass(threading.local):
     inside = training = False  # a model's call; and one with gradients
 
 
+class _Modes:
+    """Tells validation that leaves gradients on from a loop that trains in eval mode."""
+
+    backward_passes = 0
+    now = before = False  # a model ran in training mode: since the last of those, and just before
+
+    def is_validation(self, model: nn.Module, run: Run) -> bool:
+        if run.now.backward_passes > self.backward_passes:
+            self.backward_passes, self.before, self.now = run.now.backward_passes, self.now, False
+        self.now |= model.training
+        return self.before and not self.now
+
+
 class ModelHooks:
     def __init__(self, session: Listener, patches: Patches, models: list[nn.Module]) -> None:
         self.session, self.run = session, session.run
@@ -40,7 +53,7 @@ class ModelHooks:
         self._is_model: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         self._called: WeakSet[nn.Module] = WeakSet()  # models
         self._layers: WeakSet[nn.Module] = WeakSet()  # that have run in a training pass
-        self._pass = _Pass()
+        self._pass, self._modes = _Pass(), _Modes()
         for model in models:
             session.observe(partial(self._adopt, model))
         patches.wrap(nn.Module, "__call__", self._before_call)
@@ -68,6 +81,7 @@ class ModelHooks:
             return None
 
         mode = {"grad_enabled": torch.is_grad_enabled(), "training": module.training}
+        mode["validation"] = not mode["grad_enabled"] or self._modes.is_validation(module, self.run)
         autocast = self._see_autocast()  # a compiled block is not seen entered
         facts = {"model": module, "args": args, "kwargs": kwargs, "autocast": autocast}
         self.session.observe(partial(self._forward, module, facts | mode))

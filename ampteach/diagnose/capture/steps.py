@@ -315,6 +315,8 @@ class StepHooks:
         meter = self.run.meter
         facts = {"scaler": scaler, "after_scaler": record in self._stepped}
         event = new_event(self.run, events.Update, optimizer=record, **facts)
+        if not record.attempted:
+            record.rates.resumed |= bool(record.state())
         if not record.applied:
             self._read_weights(record, event)
         if scaler is None:  # a scaler has seen to non-finite gradients

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ampteach.diagnose.core.precedence import IN_THE_DATA, OUT_OF_RANGE, ROWS, UNTRACED
+from ampteach.diagnose.core.precedence import IN_THE_DATA, OF_16_BITS, OUT_OF_RANGE, ROWS, UNTRACED
 from ampteach.diagnose.core.sites import Site
 
 OUTPUT = "the model's output"  # what damage has reached in inference or validation
@@ -64,13 +64,20 @@ class Fault:
     ruins_weights: bool = False  # all that follows is noise, until they are finite again
     node: int | None = None  # the autograd node of the operator
     on_purpose: bool = False  # an inf that was written as such, like a mask
+    only_moved: bool = False  # a NaN of the data, with which nothing has been computed yet
     excess: float = 0.0  # by what factor an overflow passed the limit, if that was measured
     scale_may_cure: bool = False  # an overflow in backward, which a lower loss scale avoids
-    may_be_precision: bool = True  # of an observation: whether a run in fp32 could differ
+    may_be_precision: bool = True  # whether a run in fp32 could differ
 
     @property
     def is_overflow(self) -> bool:
         return self.kind == OUT_OF_RANGE
+
+    @property
+    def is_of_16_bits(self) -> bool:
+        """Whether a narrow dtype is known to have made this non-finite value."""
+        proved = self.kind in OF_16_BITS or (self.is_overflow and self.may_be_precision)
+        return proved and not self.on_purpose
 
     @property
     def is_in_the_data(self) -> bool:

@@ -39,6 +39,9 @@ _HARMLESS = names_in("""relu threshold_backward clone cat stack embedding index 
     neg tanh sigmoid gelu silu hardtanh max_pool2d_with_indices zeros zeros_like ones ones_like
     new_zeros new_ones rand randn bernoulli uniform normal select_backward slice_backward repeat
     flip""")
+# These put given values in place, and compute nothing.
+_MOVES = names_in("""cat stack clone copy _to_copy constant_pad_nd where masked_fill index index_put
+    index_select flip repeat fill full full_like new_full scalar_tensor lift_fresh""")
 # These only make room, or tell of a tensor without computing with it.
 _IDLE = ("empty", "new_empty", "resize", "set_", "record_stream", "_unsafe_view", "_local_scalar")
 # These pass on a workspace whose layout depends on the dtype, or belong to the loss scaler.
@@ -67,7 +70,7 @@ class Operator:
             or torch.Tag.inplace_view in op.tags
         )
         self.product = self.name in PRODUCTS or self.name == "convolution_backward"
-        self.harmless = self.name in _HARMLESS
+        self.harmless, self.moves = self.name in _HARMLESS, self.name in _MOVES
         self.mutable = bool(self.writes)
         self.arithmetic = not (self.harmless or self.mutable or self.name in ("_to_copy", "full"))
         self.in_place = self.mutable and self.writes[0][0] == 0

@@ -20,6 +20,7 @@ UNDEFINED = "singularity"
 IN_THE_DATA = "bad_input"
 # A sound metric is NaN too if it has nothing to count, or if the data has gaps.
 OF_SOUND_METRICS = ("empty_mean", "bad_input", "untraced", "precondition")
+OF_16_BITS = ("cancellation", "lost_constant", "lost_epsilon", "rounded_singularity", "underflow")
 OF_ONE_ROUNDING = ("cancellation", "underflow")  # a rerun of the forward pass alone shows them
 # A line far from the finding's own has decided how the weights are stored.
 OF_STORED_WEIGHTS = ("swallowed_update", "fp16_gradients", "optimizer_nan")

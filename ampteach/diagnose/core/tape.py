@@ -4,7 +4,7 @@ A tape keeps those tensors alive, and so forgets the oldest calls beyond its lim
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -58,6 +58,17 @@ class Tape:
         for _ in range(min(self.position - position, len(self.calls))):
             self._bytes -= self.calls.pop().size
         self.position, self._in_backward = position, None
+
+    def unused(self, forward_passes: int) -> Iterator[Tensor]:
+        """The floats since so many passes from which no others are computed, the latest first."""
+        used: set[int] = set()
+        for call in reversed(list(self.calls)):
+            if call.when.forward_passes != forward_passes:
+                return
+            if call.results:
+                if storage_id(call.results[0]) not in used:
+                    yield call.results[0]
+                used.update(map(storage_id, call.arguments()))
 
     def leading_to(self, call: Call, target: Tensor, most: int | None = None) -> list[Call]:
         """The calls up to `call` that `target` depends on; none if a value has been overwritten.

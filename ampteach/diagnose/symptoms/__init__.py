@@ -11,6 +11,7 @@ from ampteach.diagnose.symptoms import (  # noqa: F401
     left_out,
     lost_batches,
     lost_updates,
+    metrics,
     outputs,
     sixteen_bits,
     spent_schedule,

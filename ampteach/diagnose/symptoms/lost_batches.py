@@ -55,7 +55,7 @@ class LostBatches(Check):
     @at_once(Forward)
     @at_once(End)
     def begin_round(self, event: Forward | End) -> None:
-        model = id(event.model) if isinstance(event, Forward) and event.grad_enabled else None
+        model = id(event.model) if isinstance(event, Forward) and not event.validation else None
         if isinstance(event, End) or (model and self._leader in (None, model)):
             self.look_for_loss(event)
             event.readings.about |= {"new round": True, "lost loss": self._lost_loss}
@@ -94,7 +94,7 @@ class LostBatches(Check):
     @when_read(Output)
     def see_output(self, event: Output) -> None:
         self._training = event.training if event.grad_enabled else self._training
-        if event.grad_enabled and not all(top < math.inf for top in event.readings["outputs"]):
+        if not event.validation and not all(top < math.inf for top in event.readings["outputs"]):
             origin = self.run.origin(event.tensors)
             if not (origin and origin.on_purpose):
                 self._bad, self._origin = event.for_later(), origin
@@ -121,11 +121,11 @@ class LostBatches(Check):
 
     @when_read(Backward)
     def count_batch(self, event: Backward) -> None:
+        self._is_training_loop = True
         if "other loss" in event.readings.about:
             return
         if self._rounds:
             self._tally.keep()
-            self._is_training_loop = True
             if not self._bad_rounds:
                 self._usual[self._rounds] += 1
         self._rounds = self._bad_rounds = 0

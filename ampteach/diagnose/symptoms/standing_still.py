@@ -159,7 +159,7 @@ class StandingStill(Check):
             rates = event.optimizer.rates
             applied += not event.skipped
             self._full_updates += not (event.skipped or event.rate == 0 or rates.peak_unseen)
-            self._off_peak = rates.peak_unseen and rates.has_changed
+            self._off_peak = rates.peak_unseen and (rates.has_changed or rates.resumed)
             self._has_rate |= event.rate != 0
         measured = readings.about.get("moved", ())
         for record, moved in zip(measured, readings["moved"], strict=True):

@@ -53,26 +53,32 @@ class _Passes:
 class UnusedPasses(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._forward, self._backward, self._steps = _Passes(), _Passes(), _Passes()
+        self._in_mode = {True: _Passes(), False: _Passes()}  # forward passes, by `training`
+        self._backward, self._steps = _Passes(), _Passes()
         self._stepped = Moment()  # when the latest step ended
         self._unstepped: Fault | None = None  # the first backward pass since
         self._pending = False  # the latest backward pass left gradients, and no step has followed
 
+    @property
+    def _forward(self) -> _Passes:
+        """A loop may train in eval mode, which is how `from_pretrained` returns a model."""
+        return self._in_mode[self._in_mode[True].total > 0]
+
     @at_once(Forward)
     def count_pass(self, event: Forward) -> None:
         """At its start, since it may raise."""
-        if event.grad_enabled and event.training:
-            passes = self._forward
+        if event.grad_enabled:
+            passes = self._in_mode[event.training]
             if not passes.unused:  # so this may be the first that stays so
                 passes.first = event.fault(LOST_BATCHES.name, may_be_precision=False)
             passes.total, passes.unused = passes.total + 1, passes.unused + 1
 
     @at_once(Output)
     def follow_graph(self, event: Output) -> None:
-        if not (event.grad_enabled and event.training):
+        if not event.grad_enabled:
             return
         nodes = list(filter(None, (private.base(output).grad_fn for output in event.tensors)))
-        passes, waiting = self._forward, True
+        passes, waiting = self._in_mode[event.training], True
         if not nodes:  # a frozen model
             passes.total, passes.unused = passes.total - 1, passes.unused - 1
 
@@ -117,11 +123,11 @@ class UnusedPasses(Check):
         if self.run.trains:
             what = "forward passes in training had no backward()"
             self._forward.sum_up(summary, what, "backward()", may_hide_nan=not self.run.full)
-        elif self._forward.unused >= FEWEST_WITH_CAUSE:
+        elif self._in_mode[True].unused >= FEWEST_WITH_CAUSE or self._forward.unused >= FEWEST:
             summary.caveats.append(
-                f"Nothing was trained: {self._forward.unused} forward passes in training mode had "
+                f"Nothing was trained: {self._forward.unused} forward passes with gradients on had "
                 "no backward(). Look at the if, continue or except that comes before it. If this "
-                "is inference, call model.eval() and use torch.no_grad()."
+                "is inference, use torch.no_grad()."
             )
         if self.run.attempted:  # or else the update may be by hand
             what = "backward passes had their gradients cleared, with no step in between"

@@ -34,7 +34,8 @@ def _priority(mark: _Mark) -> tuple[object, ...]:
     """Of several causes that meet, the one that is likeliest to be the real one is the largest."""
     fault = mark.fault
     benign = fault.on_purpose or mark.severity == _NEGATIVE_INF
-    return not benign, not fault.on_purpose, not fault.scale_may_cure, mark.severity
+    meant = fault.on_purpose or fault.only_moved
+    return not benign, not meant, not fault.scale_may_cure, mark.severity
 
 
 class Taint:
@@ -108,6 +109,8 @@ class Taint:
 
         worst = max(marks, key=_priority)
         fault = worst.fault
+        if fault.only_moved and not _moves(call):
+            fault = replace(fault, only_moved=False)
         if fault.on_purpose and call.phase != "backward":
             if any(call.results[index].numel() < t.numel() for t in call.inputs()):
                 fault = self._explain(Passage(call, fault)) or fault
@@ -139,6 +142,11 @@ class Taint:
         if constant or call.name == "lift_fresh":
             stranger = None
         return marks, max(foreign, constant), stranger
+
+
+def _moves(call: Call) -> bool:
+    """Whether each entry of the result comes from one entry of one tensor."""
+    return call.operator.moves or (call.operator.pointwise and len(call.inputs()) == 1)
 
 
 def _is_layer(call: Call) -> bool:

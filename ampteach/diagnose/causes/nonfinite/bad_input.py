@@ -35,17 +35,18 @@ class BadInput(Check):
             cause = _FROM_THE_START.format("A weight that this line uses")
             return call.fault(BAD_INPUT.name, cause, fix=_RELOAD, **details)
         earlier = arrival.tensor is not None
-        if arrival.nan and not earlier and call.operator.arithmetic and call.name != "lift_fresh":
+        if arrival.nan and not earlier and call.operator.arithmetic and not call.operator.moves:
             cause = "A Python number that this line uses is NaN. No watched operator produced it."
             fix = "assert math.isfinite(number)  # where it is computed"
             return call.fault(BAD_INPUT.name, cause, fix=fix, **details)
         where = "is already in a tensor that this line uses" if earlier else "enters the data here"
         cause = (
-            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator produced it, "
-            "so higher precision would not help. Multiplying by a mask does not remove it, "
-            "because 0 * NaN and 0 * inf are both NaN."
+            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator produced it: "
+            "it comes from the data, or from code that ran before the watch, in a loader's worker "
+            "or in another thread. Multiplying by a mask does not remove it, because 0 * NaN and "
+            "0 * inf are both NaN."
         )
-        fault = call.fault(BAD_INPUT.name, cause, **details)
+        fault = call.fault(BAD_INPUT.name, cause, only_moved=arrival.nan, **details)
         return replace(fault, site=fault.site._replace(module=None)) if earlier else fault
 
     @when_read(Forward)

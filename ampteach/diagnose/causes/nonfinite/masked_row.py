@@ -9,7 +9,8 @@ MASKED_ROW = Kind(
     "masked_row",
     heading="Softmax gets a fully masked row",
     found_when="Softmax gets a fully masked row, in which every entry is `-inf`.",
-    fix=causes.NO_FULLY_MASKED_ROW,
+    fix=f"{causes.NO_FULLY_MASKED_ROW}\n"
+    "# That gives such a row weights of 0. To sample from it, leave one entry unmasked instead.",
     lesson="09_attention",
 )
 

@@ -28,6 +28,11 @@ OVERFLOW = Kind(
     lesson="01_floats_and_scaling",
 )
 _DERIVATIVE_IN_FP32 = "x = x.float()  # on this line's inputs, so that its derivative is fp32 too"
+_EXP = (
+    "x = x - x.amax(-1, keepdim=True)  # only if the result is divided by its sum, as in softmax\n"
+    "# Otherwise that changes the result. Use logsumexp or softplus where one fits, or compute\n"
+    "# x.float().exp(), which is finite for x up to 88, or x.double().exp(), for x up to 709."
+)
 _DIVISIONS = names_of(aten.div, aten.rsqrt, aten.reciprocal)
 _USE_BF16 = {
     None: "# or use bf16 instead of fp16, as it has the range of fp32",
@@ -72,13 +77,17 @@ class Overflow(Check):
         peak = 0.0
         if wide is not None:
             lost = wide.abs() > limit if call.gone(result) else ~result.isfinite().to(wide.device)
-            if (good := wide[wide.isfinite() & lost]).numel():
-                peak = good.abs().max().item()
+            good = wide[wide.isfinite() & lost]
+            peak = good.abs().max().item() if good.numel() else 0.0
+            if good.numel() < lost.sum():
+                cause += f" The same operator in {NAMES[wide.dtype]} is not finite either."
+            elif peak:
                 cause += (
                     f" The same operator in {NAMES[wide.dtype]} is finite and reaches "
                     f"{peak:.3g}, so the cause is the dtype's range, not an undefined operation."
                 )
         fault = call.fault(OVERFLOW.name, cause, excess=peak / limit, lesson=_lesson(call))
+        fault = replace(fault, may_be_precision=result.dtype == torch.float16)
         if call.phase == "backward" and not self._involves_gradient(call):
             cause = (
                 f"A factor of this line's derivative overflows {name} at any loss scale, since it "
@@ -101,7 +110,7 @@ class Overflow(Check):
 
     def _fix(self, call: Call, dtype: torch.dtype) -> str | None:
         if call.name in ("exp", "expm1") and not call.site.library:
-            return "x = x - x.amax(-1, keepdim=True)  # or use logsumexp, softmax or softplus"
+            return _EXP
         module = call.site.module
         if not (call.site.library and module and dtype == torch.float16):
             return None

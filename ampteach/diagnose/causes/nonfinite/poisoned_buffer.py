@@ -241,6 +241,7 @@ class PoisonedBuffer(Check):
                 " This buffer is fp16, where a variance overflows easily: use autocast, not "
                 ".half()."
             )
+            fault = replace(fault, fix=f"{self.run.upcast_fix()}\n{POISONED_BUFFER.fix}")
         self._fault = replace(fault, cause=cause)
         yield self._fault
 

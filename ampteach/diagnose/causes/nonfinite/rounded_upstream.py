@@ -103,6 +103,7 @@ class RoundedUpstream(Check):
             return f"It also fails when the operators just before it run in fp32, but {_NOT_KNOWN}"
         operands = [v for call in calls for v in call.operands() if isinstance(v, Tensor)]
         selects = any(t.dtype == torch.bool or not t.numel() for t in operands)
+        selects |= not narrow and not all(t.is_floating_point() for t in operands)
         if selects and self.run.coverage.saw_half:
             return (
                 "With the same masks and selections it fails in fp32 too. It is not known whether "

@@ -162,7 +162,7 @@ class SwallowedUpdate(Check):
         site = self.run.at_weight(event.site, weight)
         fault = Fault(SWALLOWED_UPDATE.name, stuck.since, "optimizer", site, cause)
         if event.optimizer.is_stock:
-            then = f" The learning rate was {rate:.2g}; its highest was {rates.peak:.2g}."
+            then = f" The learning rate was {rate:.2g}; the highest watched was {rates.peak:.2g}."
             faded = " Its gradient has faded, as when a model converges." * worst.has_converged
             self._observed = replace(fault, cause=cause + faded + then)
         if stuck.updates < STUCK_UPDATES:

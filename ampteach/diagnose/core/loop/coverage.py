@@ -9,7 +9,7 @@ NOTHING_WATCHED = (
     "`with ampteach.watch():` around the loop itself; if the loop runs in processes that "
     "torch.multiprocessing.spawn has not started, then inside each of them."
 )
-_OTHER_TRAINERS = "Other threads trained at the same time, and were not watched."
+_OTHER_TRAINERS = "Other threads ran backward or stepped at the same time, and were not watched."
 _GAVE_UP = (
     "Several threads trained at the same time, so the watch stopped looking. Train one model at a "
     "time, or each in a process of its own."

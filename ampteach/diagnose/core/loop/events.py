@@ -71,6 +71,7 @@ class Forward(Event):
     autocast: Mapping[str, torch.dtype] = field(default_factory=dict)  # by device type, if on
     grad_enabled: bool = True
     training: bool = True
+    validation: bool = False  # without gradients, or in eval mode in a loop that trains otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,7 @@ class Output(Event):
     tensors: tuple[Tensor, ...] = field(default=(), metadata=_LIVE)
     grad_enabled: bool = True
     training: bool = True
+    validation: bool = False  # without gradients, or in eval mode in a loop that trains otherwise
 
 
 @dataclass(frozen=True, kw_only=True)

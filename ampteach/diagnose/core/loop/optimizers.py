@@ -22,7 +22,8 @@ class Rates:
     held: int = 0  # steps at the latest rate
     longest_stair: int = 0  # steps at one rate, from which it has then risen
     has_fallen: bool = False
-    resumed: bool = False  # its scheduler was under way before the first update that was watched
+    resumed: bool = False  # the optimizer or its scheduler was under way before the watch
+    highest_setting: float = 0.0  # that either of them was given
 
     def see(self, rate: float, groups: list[dict[str, Any]]) -> None:
         if rate > self.latest:
@@ -30,8 +31,8 @@ class Rates:
         self.has_fallen |= rate < self.latest
         self.held = self.held + 1 if rate == self.latest else 1
         self.latest, self.peak = rate, max(rate, self.peak)
-        bases = (lr for group in groups if isinstance(lr := group.get("initial_lr"), int | float))
-        self.base = max(bases, default=self.base)
+        self.base = max(_settings(groups, "initial_lr"), default=self.base)
+        self.highest_setting = max(self.highest_setting, self.base, *_settings(groups, "max_lr"))
 
     @property
     def has_changed(self) -> bool:
@@ -40,10 +41,14 @@ class Rates:
     @property
     def peak_unseen(self) -> bool:
         """It may still be warming up, or the run may have been resumed late in its schedule."""
-        below_base = self.peak < NEAR_PEAK * self.base
-        if self.has_fallen:
-            return below_base and self.resumed and not self.longest_stair
-        return below_base or self.held <= 2 * self.longest_stair
+        if self.resumed and self.peak < NEAR_PEAK * self.highest_setting:
+            return True
+        on_a_stair = self.held <= 2 * self.longest_stair
+        return not self.has_fallen and (on_a_stair or self.peak < NEAR_PEAK * self.base)
+
+
+def _settings(groups: list[dict[str, Any]], key: str) -> list[float]:
+    return [lr for group in groups if isinstance(lr := group.get(key), int | float)]
 
 
 class OptimizerRecord:
@@ -55,7 +60,8 @@ class OptimizerRecord:
         self.is_stock = type(optimizer).step.__module__.startswith("torch.")
         self.attempted = 0
         self.applied = 0  # lags while readings are on their way
-        self.rates = Rates()
+        defaults = [getattr(optimizer, "defaults", {})]
+        self.rates = Rates(highest_setting=max(_settings(defaults, "lr"), default=0.0))
         self.never_finite: set[int] = set()  # positions of weights that held, say, -inf all along
 
     def groups(self) -> list[dict[str, Any]]:
