@@ -121,3 +121,34 @@ def test_a_few_overflowed_entries_in_a_result():
     spike = torch.tensor([1, 1, 1, 6e4]).half()
     report = validate_after_training(lambda out: (out.abs() + 2) * spike, False, id)
     assert report.findings == [] and "NaN or inf in 25.00% of its entries" in report.caveat
+
+
+@pytest.mark.parametrize("bad_batch", [None, 5])
+def test_what_follows_a_teacher_s_pass_is_training(bad_batch):
+    """The scaled fp16 loss overflows, which is harmless, and a guard skips one batch."""
+    student, teacher = loops.mlp(), loops.mlp()
+    optimizer, scaler = torch.optim.AdamW(student.parameters()), torch.amp.GradScaler("cpu")
+    with ampteach.watch() as watcher:
+        for i in range(40):
+            x = loops.data()[0]
+            with torch.autocast("cpu", torch.float16):
+                out = student(x)
+                with torch.no_grad():
+                    target = teacher(x)
+            loss = (out - target - (1e3 if i == bad_batch else 2)).square().mean()
+            if math.isfinite(loss.item()):
+                scaler.scale(loss).backward()
+            if i % 2:
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    assert complete(watcher).findings == []
+
+
+def test_what_the_loop_prepares_for_the_next_pass_is_no_result():
+    model = loud()
+    with ampteach.watch(model) as watcher, torch.no_grad():
+        for _ in range(3):
+            model(inputs(1))
+            torch.full((4,), 1e9).half(), torch.full((), -1e9).half()  # masks
+    assert str(complete(watcher)).startswith("No finding in what was checked.\n")

@@ -1,7 +1,7 @@
 """Non-finite values that the loop computes after the model: a printed loss, or a metric.
 
 `.item()` is an operator, so that read is seen. `print`, `.numpy()` and `.tolist()` are not. So
-after a validation pass, each tensor from which no other is computed counts as a result too.
+after a validation pass, a tensor that comes from the model, and that nothing uses, is a result too.
 
 A sound metric can be NaN, when it has nothing to count, and inf, as the PSNR of a perfect copy is.
 A rerun tells whether 16 bits are to blame. Where the loop may yet handle the value, as a `nansum`
@@ -12,12 +12,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torch import Tensor
+
 from ampteach.diagnose.core.faults import OUTPUT, Damage, Fault
 from ampteach.diagnose.core.loop.check import Check, at_once, when_read
 from ampteach.diagnose.core.loop.events import Backward, End, Event, Forward, NonFiniteRead, Output
 from ampteach.diagnose.core.loop.run import Run
 from ampteach.diagnose.core.loop.summary import Summary
 from ampteach.diagnose.core.precedence import OF_SOUND_METRICS, UNDEFINED
+from ampteach.diagnose.core.tape import stretch
 from ampteach.diagnose.core.tensors import finite, has_memory
 
 METRIC = "a metric that the loop reads"
@@ -57,6 +60,16 @@ class Metrics(Check):
         seen = origin.is_traced or self.run.full  # or else the output has been reported
         return seen and origin is not self._reported and origin.phase != "backward"
 
+    def _is_validation(self, event: Event, result: Tensor) -> bool:
+        """A pass without gradients may also be a teacher's, in the middle of a training step."""
+        last = self._last
+        trained = event.when.backward_passes > last.when.backward_passes
+        return last.validation and not trained and (last.grad_enabled or not result.requires_grad)
+
+    def _comes_from_the_model(self, result: Tensor) -> bool:
+        calls = stretch(self.run.recent.calls, [result])
+        return any(call.when.forward_passes <= self._last.when.forward_passes for call in calls)
+
     def _observe(self, origin: Fault, reached: str) -> None:
         self._observed = self._observed or replace(origin, reached=reached, fix=None)
 
@@ -66,7 +79,7 @@ class Metrics(Check):
         if origin is None or not self._is_news(origin):
             return
         is_nan = bool(number.isnan())
-        if self._last.validation:
+        if self._is_validation(event, number):
             if origin.is_of_16_bits or (is_nan and not _may_be_meant(origin)):
                 yield _damage(origin, METRIC)
             elif is_nan or origin.is_overflow:
@@ -89,6 +102,8 @@ class Metrics(Check):
             if not origin or not self._is_news(origin) or finite(result):
                 continue
             if origin.on_purpose or origin.is_in_the_data:
+                continue
+            if not (self._is_validation(event, result) and self._comes_from_the_model(result)):
                 continue
             # In a whole tensor, -inf is the logarithm of a probability that is too small to matter.
             single, share = result.numel() == 1, 1 - (result < math.inf).float().mean().item()
