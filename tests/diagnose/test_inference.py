@@ -319,3 +319,10 @@ def test_an_error_about_a_nan_that_the_light_level_has_not_seen():
     with pytest.raises(RuntimeError), ampteach.watch(level="light") as watcher, torch.no_grad():
         torch.multinomial((loud()(inputs(1)) / 1e-6).softmax(-1), 1)
     assert "Run it at the full level" in complete(watcher).caveat
+
+
+def test_a_mask_value_that_torch_refuses(level):
+    with pytest.raises(RuntimeError), ampteach.watch(level=level) as watcher:
+        loud()(inputs(1)).masked_fill(torch.tensor(True), -1e9)
+    (finding,) = complete(watcher).findings
+    assert finding.kind == "lost_constant" and "masked_fill" in finding.source

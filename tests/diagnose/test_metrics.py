@@ -152,3 +152,12 @@ def test_what_the_loop_prepares_for_the_next_pass_is_no_result():
             model(inputs(1))
             torch.full((4,), 1e9).half(), torch.full((), -1e9).half()  # masks
     assert str(complete(watcher)).startswith("No finding in what was checked.\n")
+
+
+def test_a_ratio_of_zeros_that_a_hook_logs():
+    model = loud()
+    model[0].register_forward_hook(lambda _, __, h: [((h * 0).max() / (h * 0).max()).item()] and h)
+    with ampteach.watch(model) as watcher, torch.no_grad():
+        model(inputs(1)), model(inputs(1))
+    report = complete(watcher)
+    assert report.findings == [] and len(report.observations) == 1

@@ -219,3 +219,29 @@ def test_a_ranking_loss_of_zero_from_the_start(solved, level):
     report = watched(loops.amp(model, loss, BF16, optimizer), 30, level=level)
     assert kinds(report) == ([] if solved else ["standing_still"])
     assert not solved or "nothing left to learn" in report.caveat
+
+
+def test_a_dropped_term_loses_no_batch():
+    def loss(model, i):
+        main, empty = loss_of(model), model(loops.data()[0])[:0].mean()
+        return main if empty.isnan() else main + empty
+
+    assert observed(watched(loops.amp(loops.mlp(), loss), 30)) == []
+
+
+@pytest.mark.parametrize("keeps_scaler", [False, True])
+def test_a_job_that_is_resumed_again_and_again(keeps_scaler, level):
+    saved = None
+    with ampteach.watch(level=level) as watcher:
+        for _ in range(12):
+            model, scaler = loops.mlp(), torch.amp.GradScaler("cpu", 2.0**22)
+            optimizer = torch.optim.AdamW(model.parameters())
+            if saved and keeps_scaler:
+                scaler.load_state_dict(saved)
+            for _ in range(4):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            saved = scaler.state_dict()
+    assert kinds(complete(watcher)) == ["lost_updates"] * (not keeps_scaler)

@@ -40,6 +40,12 @@ def _owner(file: str) -> int:
     return _LIBRARY if is_installed(file) and not file.startswith(PACKAGE) else _OWN
 
 
+def own_lines() -> list[tuple[str, int]]:
+    """The reader's lines on this thread's stack, the innermost first."""
+    files = ((frame.f_code.co_filename, frame) for frame in callers())
+    return [(file, frame.f_lineno) for file, frame in files if _owner(file) == _OWN]
+
+
 class Locator:
     """Reads sites off the call stack, so that the model needs no hooks."""
 

@@ -53,6 +53,7 @@ class LostUpdates(Check):
         super().__init__(run)
         self._tally = Tally(LOST_UPDATES.name, "updates")
         self._searches: WeakKeyDictionary[GradScaler, _Search] = WeakKeyDictionary()
+        self._lowest = math.inf  # of the latest search
         self._usual = 0  # backward passes in an update; 0 until one has been seen
         self._passes = self._spoiled = 0  # since the last update: all, and up to the last bad one
         self._bad: BackwardDone | None = None  # the latest pass, if its gradients were non-finite
@@ -146,14 +147,15 @@ class LostUpdates(Check):
     def _is_searching(self, event: StepEnd) -> bool:
         if event.scaler is None or not (scales := event.readings["scale"]):
             return False
-        # A scaler that is built anew for each step never gets to search.
-        rebuilt = event.scaler not in self._searches and event.when.tick > 0
-        search, (scale,) = self._searches.setdefault(event.scaler, _Search()), scales
+        # A later scaler has no need to try again what an earlier one has tried.
+        start = _Search(lowest=self._lowest if event.when.tick else math.inf)
+        search, (scale,) = self._searches.setdefault(event.scaler, start), scales
         if scale > search.scale:
             search.lowest = math.inf
         search.scale = scale
-        if event.skipped and scale < search.lowest and not rebuilt:
+        if event.skipped and scale < search.lowest:
             search.lowest, search.skipped_at = scale, event.when.tick
+        self._lowest = search.lowest
         return event.skipped and search.skipped_at == event.when.tick  # for each optimizer
 
     @when_read(End)

@@ -32,10 +32,9 @@ def _damage(origin: Fault, reached: str) -> Damage:
 
 
 def _may_be_meant(origin: Fault) -> bool:
-    """A NaN of the loop's own lines that is 0 / 0, or comes from a gap in the data."""
+    """A NaN that is 0 / 0, or comes from a gap in the data."""
     zero_by_zero = origin.kind == UNDEFINED and origin.op == "div"
-    sound = zero_by_zero or origin.on_purpose or origin.kind in OF_SOUND_METRICS
-    return sound and origin.site.module is None
+    return zero_by_zero or origin.on_purpose or origin.kind in OF_SOUND_METRICS
 
 
 class Metrics(Check):
@@ -88,6 +87,8 @@ class Metrics(Check):
             if event.when.backward_passes > self._last.when.backward_passes:
                 if is_nan:
                     self._observe(origin, METRIC)  # the loss has gone to backward without it
+            elif is_nan and not number.requires_grad and _may_be_meant(origin):
+                self._observe(origin, METRIC)
             elif is_nan or (origin.is_of_16_bits and not self.run.trains):
                 reached = "the loss" if number.requires_grad else METRIC
                 self._printed = self._printed or _damage(origin, reached)
@@ -123,7 +124,9 @@ class Metrics(Check):
 
     @when_read(End)
     def end(self, event: End) -> Iterator[Damage]:
-        yield from filter(None, [self._printed])
+        """After a backward pass and without an error, `lost_batches` judges the last batch."""
+        if not event.when.backward_passes or event.readings.about.get("failed"):
+            yield from filter(None, [self._printed])
 
     def sum_up(self, summary: Summary) -> None:
         summary.observations += filter(None, [self._observed])

@@ -53,6 +53,10 @@ class Tally:
         return self._reasons.total()
 
     @property
+    def ends_in_losses(self) -> bool:
+        return self._in_a_row >= FEWEST
+
+    @property
     def _total(self) -> int:
         return self.lost + self.kept + self.excused
 
@@ -86,7 +90,7 @@ class Tally:
                 f"Only {self.kept} of {self._total} {self._noun} trained the model.{search} "
                 "The run is too short to tell whether that would go on; watch more steps."
             )
-        elif self._in_a_row >= FEWEST:
+        elif self.ends_in_losses:
             summary.caveats.append(f"The last {self._in_a_row} {self._noun} were all lost.")
         if self._first and is_notable(self.lost, self._total):
             summary.observations.append(self._fault(self._first))

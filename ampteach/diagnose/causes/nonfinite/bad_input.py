@@ -41,7 +41,7 @@ class BadInput(Check):
             return call.fault(BAD_INPUT.name, cause, fix=fix, **details)
         where = "is already in a tensor that this line uses" if earlier else "enters the data here"
         cause = (
-            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator produced it: "
+            f"{'NaN' if arrival.nan else 'An infinity'} {where}. No watched operator computed it: "
             "it comes from the data, or from code that ran before the watch, in a loader's worker "
             "or in another thread. Multiplying by a mask does not remove it, because 0 * NaN and "
             "0 * inf are both NaN."

@@ -8,9 +8,11 @@ import torch
 from ampteach.diagnose.core.calls import Call
 from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.loop.check import Check, at_once, explains
-from ampteach.diagnose.core.loop.events import OperatorFailed
+from ampteach.diagnose.core.loop.events import End, OperatorFailed
 from ampteach.diagnose.core.loop.questions import Birth, Worsening
+from ampteach.diagnose.core.loop.run import Stage
 from ampteach.diagnose.core.operators import aten, names_of
+from ampteach.diagnose.core.sites import where_raised
 from ampteach.diagnose.core.tensors import NAMES, readable
 from ampteach.diagnose.experiment.rerun import causes
 from ampteach.diagnose.experiment.rerun.witness import given_to
@@ -64,10 +66,16 @@ class LostConstant(Check):
         )
 
     @at_once(OperatorFailed)
-    def refused(self, event: OperatorFailed) -> Iterator[Fault]:
-        if "without overflow" in str(event.error):
+    @at_once(End)
+    def refused(self, event: OperatorFailed | End) -> Iterator[Fault]:
+        if event.error and "without overflow" in str(event.error):
             cause = f"A constant is beyond the range of its tensor's dtype: {event.error}."
-            yield Fault(LOST_CONSTANT.name, event.when, "forward", event.site, cause, event.name)
+            if isinstance(event, OperatorFailed):
+                site = event.site
+                yield Fault(LOST_CONSTANT.name, event.when, "forward", site, cause, event.name)
+            elif self.run.stage is Stage.MONITORING:
+                site = where_raised(event.error)
+                yield Fault(LOST_CONSTANT.name, event.when, "forward", site, cause)
 
 
 def _oversized_operand(call: Call, limit: float) -> float | None:
