@@ -48,6 +48,19 @@ def watched(recipe, level):
         "between steps": "resume",
     }
 )
+@example(
+    recipe=PLAINEST
+    | {
+        "scale": 2.0**16,
+        "growth": 4,
+        "loss": "cross entropy",
+        "loss is computed": "inside autocast",
+        "before unscaling": "clip to a scaled bound",
+        "optimizer": "Adam",
+        "optimizers": "two models",
+        "between steps": "roll back",
+    }
+)
 def test_no_finding(depth, recipe):
     report = watched(recipe, depth)
     assert report.applied and not report.findings, report

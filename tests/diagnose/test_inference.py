@@ -326,3 +326,11 @@ def test_a_mask_value_that_torch_refuses(level):
         loud()(inputs(1)).masked_fill(torch.tensor(True), -1e9)
     (finding,) = complete(watcher).findings
     assert finding.kind == "lost_constant" and "masked_fill" in finding.source
+
+
+def test_an_empty_text_on_the_fast_path_of_an_encoder_layer():
+    layer = nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
+    padding = torch.arange(6) >= torch.tensor([[0], [3]])
+    with ampteach.watch() as watcher, torch.no_grad():
+        layer(torch.randn(2, 6, 16), src_key_padding_mask=padding)
+    assert kinds(complete(watcher)) == ["masked_row"]

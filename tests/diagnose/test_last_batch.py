@@ -39,6 +39,24 @@ def returns(model, bad):
             return
 
 
+def skips_without_a_jump(model, bad):
+    for now in bad:
+        loss = loss_of(model, now)
+        if loss.isfinite():
+            (0 * loss).backward(retain_graph=True)
+            yield loss
+
+
+def has_patience(model, bad):
+    for count, now in enumerate(bad):
+        loss = loss_of(model, now)
+        if not loss.isfinite():
+            if count > 100:
+                break
+        else:
+            yield loss
+
+
 def filters(model, bad):
     return filter(torch.isfinite, (loss_of(model, now) for now in bad))
 
@@ -66,6 +84,8 @@ def breaks_an_inner_loop(model, bad):
         (skips, "healthy"),
         (breaks, "finding"),
         (returns, "finding"),
+        (skips_without_a_jump, "healthy"),
+        (has_patience, "caveat"),
         (filters, "caveat"),
         (skips_in_a_helper, "caveat"),
         (breaks_an_inner_loop, "caveat"),

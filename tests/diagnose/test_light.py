@@ -214,3 +214,14 @@ def test_a_loop_that_updates_its_weights_by_hand_is_traced_after_damage():
             with torch.autocast("cpu", torch.float16):
                 overflowing(model, i >= 4).backward()
     assert kinds(complete(watcher)) == ["overflow"]
+
+
+def test_a_stale_gradient_that_the_light_level_meets_late():
+    model, scaler = loops.mlp(), torch.amp.GradScaler("cpu", 2.0**22)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ampteach.watch(level="light") as watcher:
+        for _ in range(60):
+            scaler.scale(loops.loss_of(model)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert kinds(complete(watcher)) == ["stale_gradient", "scale_collapse"]

@@ -123,6 +123,21 @@ def changed_by_watch(cases, autocast):
     return [name for name, *pair in zip(cases, got, expected, strict=True) if differs(*pair, True)]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_fast_paths_of_attention_in_eval_mode(dtype):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, batch_first=True).eval()
+    x = torch.randn(4, 6, 16)
+
+    def results():
+        with torch.no_grad(), torch.autocast("cpu", dtype):
+            return layer(x), *layer.self_attn(x, x, x)
+
+    with ampteach.watch() as watcher:
+        got = results()
+    complete(watcher)
+    torch.testing.assert_close(got, results(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("emulated", [False, True])
 def test_modules_and_functions_that_have_no_samples_as_operators(emulated):
     from torch.testing._internal.common_modules import module_db

@@ -27,9 +27,10 @@ FP16_GRADIENTS = Kind(
 )
 SCALER_MISUSE = Kind(
     "scaler_misuse",
-    heading="The GradScaler's calls are out of order",
+    heading="The GradScaler is used wrongly",
     found_when="The scaler raises an error about the order of its calls, about a closure, or "
-    "about missing gradients.",
+    "about missing gradients. Also when the loop stops on an overflow that the scaler would have "
+    "skipped.",
     fix="scaler.scale(loss).backward()  # for each micro-batch\n"
     "scaler.unscale_(optimizer)  # only to clip: once, after the last backward()\n"
     "scaler.step(optimizer)  # once for each optimizer\n"

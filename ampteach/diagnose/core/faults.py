@@ -8,6 +8,7 @@ from ampteach.diagnose.core.precedence import IN_THE_DATA, OF_16_BITS, OUT_OF_RA
 from ampteach.diagnose.core.sites import Site
 
 OUTPUT = "the model's output"  # what damage has reached in inference or validation
+GRADIENTS = "the last gradients before the loop ended"
 
 
 class Moment(NamedTuple):

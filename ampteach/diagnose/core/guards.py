@@ -1,7 +1,7 @@
-"""What a loop does about a non-finite loss, as read from its source.
+"""What a loop does about a non-finite loss or gradient, as read from its source.
 
 A loop that skips its last batch calls the same operators as one that gives up on that batch. So the
-two differ only in the source: in where the first test for NaN after the model's call jumps to.
+two differ only in the source: in where the next test for NaN jumps to.
 """
 
 import ast
@@ -9,9 +9,10 @@ import linecache
 import re
 from collections.abc import Iterable
 
-_TEST_FOR_NAN = re.compile(r"is_?(?:nan|finite|inf)")
+_TEST_FOR_NAN = re.compile(r"is_?(?:nan|finite|inf)|\b(\w+) != \1$")
+_EXIT = re.compile(r"(sys\.)?exit\(.*")
+_TRAINING = re.compile(r"\.(backward|step)\(")
 _SCOPES = (ast.Module, ast.FunctionDef, ast.For, ast.While)
-_JUMPS = (ast.Break, ast.Return, ast.Continue)
 
 
 def _scope_around(file: str, line: int) -> ast.AST | None:
@@ -28,17 +29,30 @@ def _scope_around(file: str, line: int) -> ast.AST | None:
     ][-1]
 
 
+def _leaves(node: ast.AST) -> bool:
+    exits = isinstance(node, ast.Expr) and _EXIT.fullmatch(ast.unparse(node))
+    return bool(exits) or isinstance(node, ast.Break | ast.Return)
+
+
+def _ends_the_loop(guard: ast.If) -> bool | None:
+    parts = list(ast.walk(guard))
+    continues = any(isinstance(part, ast.Continue) for part in parts)
+    if any(map(_leaves, parts)):
+        always = any(map(_leaves, [*guard.body, *guard.orelse]))
+        return True if always and not continues else None
+    if continues or (_TRAINING.search(ast.unparse(guard)) and not guard.orelse):
+        return False
+    return None
+
+
 def gives_up(lines: Iterable[tuple[str, int]]) -> bool | None:
-    """None if it is not clear. `lines` are the stack of the model's call, the innermost first."""
+    """None if it is not clear. `lines` are the stack of the last pass, the innermost first."""
     for file, line in lines:
         if (scope := _scope_around(file, line)) is None:
             return None
         tests = [node for node in ast.walk(scope) if isinstance(node, ast.If)]
         guards = [t for t in tests if t.lineno > line and _TEST_FOR_NAN.search(ast.unparse(t.test))]
-        is_loop = isinstance(scope, ast.For | ast.While)
         if guards:
             guard = min(guards, key=lambda test: test.lineno)
-            jumps = [node for node in ast.walk(guard) if isinstance(node, _JUMPS)]
-            leaves = {not isinstance(jump, ast.Continue) for jump in jumps}
-            return leaves.pop() if is_loop and len(leaves) == 1 else None
+            return _ends_the_loop(guard) if isinstance(scope, ast.For | ast.While) else None
     return None

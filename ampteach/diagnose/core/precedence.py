@@ -122,6 +122,7 @@ ASKED = {
     ),
     "Passage": ("LeakedMask.reduced",),
     "Damage": (
+        "NormalOverflow.stopped_on",
         "Dependence.wrecked",
         "BadInput.from_the_start",
         "PlainStep.applied",

@@ -17,6 +17,11 @@ REPLAY_TITLE = "To run the first damaged step again"
 HEADROOM_TITLE = "Largest matmul and convolution outputs, by module"
 
 
+def _counts_losses(report: ReportFields) -> bool:
+    kinds = filter(None, (KINDS.get(finding.kind) for finding in report.findings))
+    return any(kind.running_count for kind in kinds)
+
+
 def heading(finding: FindingFields, observed: bool = False) -> str:
     if (kind := KINDS.get(finding.kind)) is None:
         return finding.kind
@@ -111,6 +116,8 @@ def headline(report: ReportFields[Any]) -> str:
     if report.attempted:
         each = "; ".join(f"{u.optimizer}: {u.applied} of {u.attempted}" for u in report.updates)
         detail = f" ({each})" if 1 < len(report.updates) <= SHOWN_OPTIMIZERS else ""
+        if report.applied == report.attempted and _counts_losses(report):
+            detail += ", but see below for what was lost"
         sentences.append(f"{report.applied} of {report.attempted} updates were applied{detail}.")
     if report.ended_by:
         sentences.append(f"The loop ended with {report.ended_by}.")

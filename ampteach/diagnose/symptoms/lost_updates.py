@@ -30,7 +30,8 @@ LOST_UPDATES = Kind(
     "do not count. Also when backward gives a gradient of 0 on 50 updates in a row (20, if that is "
     "most of the run), and the loss is no lower than with untrained weights. Gradients of 0 that "
     "come and go are an observation.",
-    fix=f"{FIND_THE_CAUSE}\n# No zero_grad() or clip to 0 may come between backward() and step().",
+    fix=f"{FIND_THE_CAUSE}\n# No zero_grad() or clip to 0 may come between backward() and step().\n"
+    "# A GradScaler lowers its scale only if step() and update() follow non-finite gradients.",
     lesson="01_floats_and_scaling",
     only_once=True,
     running_count=True,

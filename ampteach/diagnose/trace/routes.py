@@ -29,6 +29,7 @@ _COMPOSITES = (
 RUN_WHOLE = {op.overloadpacket.__name__ for op in _COMPOSITES} | {
     *("affine_grid_generator", "ctc_loss", "ldexp", "mvlgamma"),
     *("linalg_matrix_exp", "linalg_matrix_sqrth", "linalg_polar"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
 }
 
 

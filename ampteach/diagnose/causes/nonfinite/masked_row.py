@@ -19,7 +19,7 @@ class MaskedRow(Check):
     @explains(Worsening)
     def explain(self, birth: Worsening) -> Fault | None:
         name = birth.call.name
-        softmax = "softmax" in name or "attention" in name or name == "logsumexp"
+        softmax = any(part in name for part in ("softmax", "attention", "logsumexp", "transformer"))
         if not (softmax and birth.nan and birth.earlier.on_purpose):
             return None
         cause = (

@@ -4,6 +4,7 @@ from ampteach.diagnose.causes.scaler import (  # noqa: F401
     collapse,
     dependence,
     leftovers,
+    normal_overflow,
     plain_step,
     rebuilt,
     schedule,

@@ -64,7 +64,7 @@ class Floats:
     def _recurs(self, size: float, site: Site, scales: _Scales) -> bool:
         key, (was_free, first_scales) = (site.file, site.line, size), self._before
         first = self._first_scales[key] = first_scales.get(key, scales)
-        proved = was_free.get(key, False) or first != scales
+        proved = was_free.get(key, False) or set(first).isdisjoint(scales)
         self._free.setdefault(key, proved or not (self.scale_is_out or self.size_is_out))
         return proved
 

@@ -11,7 +11,7 @@ from ampteach.diagnose.core.faults import Fault, Kind
 from ampteach.diagnose.core.loop.check import Check, explains, when_read
 from ampteach.diagnose.core.loop.events import StepEnd, Unscale
 from ampteach.diagnose.core.loop.questions import Birth
-from ampteach.diagnose.core.loop.run import Run, Stage
+from ampteach.diagnose.core.loop.run import Run
 
 STALE_GRADIENT = Kind(
     "stale_gradient",
@@ -52,7 +52,7 @@ class Leftovers(Check):
 
     @when_read(StepEnd)
     def remember(self, event: StepEnd) -> None:
-        if self.run.stage is Stage.TRACING and (event.skipped or self._skipped):
+        if event.skipped or self._skipped:
             storages = {gradient.untyped_storage() for gradient in event.optimizer.gradients()}
             self._skipped = self._skipped | storages if event.skipped else self._skipped - storages
 
