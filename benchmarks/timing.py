@@ -49,7 +49,8 @@ def peak_memory(children: bool = False) -> Iterator[list[float]]:
     """Samples resident MB: of this process or, with `children`, of its largest descendant."""
     import psutil
 
-    samples, done, process = [0.0], threading.Event(), psutil.Process()
+    done, process = threading.Event(), psutil.Process()
+    samples = [0.0 if children else process.memory_info().rss / 1e6]  # the block may be very short
 
     def sample() -> None:
         while not done.wait(0.2 if children else 0.05):
