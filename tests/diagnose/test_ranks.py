@@ -1,10 +1,15 @@
 """Two real processes over gloo: one merged report, which names the rank where a fault was born."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import ampteach
 from ampteach.diagnose.report import Report
 
 pytestmark = pytest.mark.slow
@@ -71,3 +76,17 @@ def test_one_report_names_the_rank(launcher, wrapper, tmp_path):
     assert (finding.kind, finding.rank, finding.step) == ("empty_mean", 1, 5)
     assert finding.source.endswith("# here") and report.ranks == [0, 1] and not report.running
     assert report.state["weights"] == report.state["optimizer state"] == "roll back: non-finite"
+
+
+def test_a_gloo_group_outlives_its_model_but_not_the_watch(tmp_path):
+    """If the model's reducer frees the group, it can deadlock with gloo's thread."""
+    with ampteach.watch():
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+        group = weakref.ref(dist.group.WORLD)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        model(torch.ones(2)).sum().backward()
+        dist.destroy_process_group()
+        del model
+        gc.collect()
+        assert group() is not None
+    assert group() is None
