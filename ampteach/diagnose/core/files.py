@@ -4,6 +4,8 @@ Lines of torch, of Python and of our own tools are hidden: no report points at o
 cell has a temporary file, whose name tells the reader nothing, so it is named by its number.
 """
 
+import ast
+import linecache
 import os
 import re
 import sys
@@ -61,3 +63,11 @@ def name_of_line(file: str, line: int | None, cell: int | None) -> str:
     if cell is not None:
         return f"cell [{cell}], line {line}"
     return f"{'a notebook cell' if is_cell(file) else short_path(file)}, line {line}"
+
+
+def parsed(file: str | None) -> ast.Module | None:
+    """Empty without a source. None if it does not parse, as after an edit."""
+    try:
+        return ast.parse("".join(linecache.getlines(file or "")))
+    except (SyntaxError, ValueError):
+        return None

@@ -5,9 +5,10 @@ two differ only in the source: in where the next test for NaN jumps to.
 """
 
 import ast
-import linecache
 import re
 from collections.abc import Iterable
+
+from ampteach.diagnose.core.files import parsed
 
 _TEST_FOR_NAN = re.compile(r"is_?(?:nan|finite|inf)|\b(\w+) != \1$")
 _EXIT = re.compile(r"(sys\.)?exit\(.*")
@@ -17,9 +18,7 @@ _SCOPES = (ast.Module, ast.FunctionDef, ast.For, ast.While)
 
 def _scope_around(file: str, line: int) -> ast.AST | None:
     """The innermost loop or function, or else the whole file."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # the file has been edited since
+    if (tree := parsed(file)) is None:
         return None
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES)]
     return [

@@ -15,6 +15,7 @@ import re
 from collections.abc import Collection
 from types import CodeType
 
+from ampteach.diagnose.core.files import parsed
 from ampteach.diagnose.core.sites import Site, callers
 
 SCALE_READERS = ("get_scale", "state_dict", "stop_if_scale_collapsed")
@@ -95,9 +96,7 @@ def _literals(code: CodeType, offset: int) -> frozenset[float]:
 @functools.lru_cache(maxsize=256)
 def _only_reports(file: str | None, line: int | None, readers: tuple[str, ...]) -> bool:
     """Whether what this line reads ends in comparisons and logs alone. False without its source."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file or "")))
-    except (SyntaxError, ValueError):
+    if (tree := parsed(file)) is None:
         return False
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     followed: set[ast.AST] = set()
